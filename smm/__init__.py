@@ -1,0 +1,1 @@
+"""Batched small-matrix multiplication through generated GPU and CPU kernels."""

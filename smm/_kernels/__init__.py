@@ -1,0 +1,1 @@
+"""Kernel families: their parameters, the numbers derived from them, and their source."""

@@ -1,0 +1,1 @@
+"""Workloads, checks, timing and reports."""

@@ -1,0 +1,1 @@
+"""Tuning tables, and the choice of a kernel for a problem."""
