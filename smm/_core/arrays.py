@@ -1,0 +1,178 @@
+"""Looking at users' arrays, on the host or on a device, without copying them."""
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from smm._core.errors import SmmTypeError, SmmValueError
+
+DEFAULT_STREAM = 1
+"""CUDA's handle for the legacy default stream. The handle 0 means the same."""
+
+
+class Operand(NamedTuple):
+    """What a launch needs to know of an array."""
+
+    name: str
+    array: Any
+    pointer: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+    on_device: bool
+    writable: bool = True
+    strides: tuple[int, ...] | None = None
+    """In bytes; None if the array is C-contiguous."""
+    stream: int | None = None
+    """The stream on which the array's producer may still be at work."""
+    ordinal: int | None = None
+    """The GPU, where the array itself says so."""
+
+
+def is_device_array(array: Any) -> bool:
+    """Tell device arrays from host data, without asking them to export anything."""
+    if _is_tensor(array):
+        return bool(array.is_cuda)
+    return hasattr(type(array), "__cuda_array_interface__") or hasattr(
+        array, "__cuda_array_interface__"
+    )
+
+
+def look_at(name: str, array: Any) -> Operand:
+    """Describe a NumPy array or a device array, whatever its strides."""
+    if isinstance(array, np.ndarray):
+        return _look_at_numpy(name, array)
+    if _is_tensor(array):
+        return _look_at_tensor(name, array)
+    interface = getattr(array, "__cuda_array_interface__", None)
+    if interface is None:
+        raise SmmTypeError(
+            f"{name} is a {type(array).__name__}; pass a NumPy array, or a device array with "
+            "__cuda_array_interface__ (PyCUDA, CuPy, PyTorch)"
+        )
+    return _look_at_interface(name, array, interface)
+
+
+def operand(name: str, array: Any, *, output: bool = False) -> Operand:
+    """Describe an array that a kernel is to use in place, and refuse one that it cannot."""
+    found = look_at(name, array)
+    if found.strides is not None:
+        raise SmmValueError(
+            f"{name} has shape {found.shape} and byte strides {found.strides}, so it is not "
+            "C-contiguous; pass a contiguous copy (ascontiguousarray, or .contiguous())"
+        )
+    alignment = found.dtype.itemsize if found.on_device else found.dtype.alignment
+    if found.nbytes and found.pointer % alignment:
+        raise SmmValueError(
+            f"{name} starts at {found.pointer:#x}, not a multiple of {alignment} bytes; pass a copy"
+        )
+    if output and not found.writable:
+        raise SmmValueError(f"{name} is read-only; pass an array that may be written")
+    return found
+
+
+def check_apart(output: Operand, *inputs: Operand) -> None:
+    """Refuse an output that lies on the other side from an input, or shares memory with it."""
+    start, end = output.pointer, output.pointer + output.nbytes
+    for other in inputs:
+        if other.on_device != output.on_device:
+            host, device = (output, other) if other.on_device else (other, output)
+            raise SmmValueError(
+                f"{host.name} is on the host but {device.name} is on a GPU; move them to one side"
+            )
+        if max(start, other.pointer) < min(end, other.pointer + other.nbytes):
+            raise SmmValueError(
+                f"{output.name} shares memory with {other.name}; pass a copy of {other.name}"
+            )
+
+
+def stream_handle(stream: Any) -> int:
+    """Return the handle of an integer, or of a PyCUDA, CuPy or PyTorch stream."""
+    handle = stream
+    for attribute in ("cuda_stream", "ptr", "handle"):
+        if hasattr(stream, attribute) and "Stream" in str(type(stream).__mro__):
+            handle = getattr(stream, attribute)
+            break
+    if isinstance(handle, bool) or not isinstance(handle, int | np.integer):
+        raise SmmTypeError(
+            f"stream is a {type(stream).__name__}; pass an integer handle, or a PyCUDA, CuPy or "
+            "PyTorch stream"
+        )
+    # The driver reads any handle but its three constants as an address.
+    if not (0 <= handle <= 2 or 4096 <= handle < 2**64):
+        raise SmmValueError(f"stream is {handle}, which is not a stream's handle; pass the stream")
+    return int(handle) or DEFAULT_STREAM
+
+
+def _is_tensor(array: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def _look_at_numpy(name: str, array: np.ndarray[Any, Any]) -> Operand:
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        raise SmmTypeError(f"{name} is a masked array; pass {name}.filled(0)")
+    flags = array.flags
+    strides = None if flags.c_contiguous else array.strides
+    return Operand(
+        name, array, array.ctypes.data, array.shape, array.dtype, array.nbytes,
+        False, flags.writeable, strides,
+    )  # fmt: skip
+
+
+def _look_at_interface(name: str, array: Any, interface: dict[str, Any]) -> Operand:
+    if interface.get("mask") is not None:
+        raise SmmTypeError(f"{name} has a mask; pass an array without one")
+    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    pointer, read_only = interface["data"]
+    strides, stream = interface.get("strides"), interface.get("stream")
+    if strides is not None and _is_contiguous(shape, strides, dtype.itemsize):
+        strides = None
+    return Operand(
+        name, array, pointer or 0, shape, dtype, math.prod(shape) * dtype.itemsize,
+        True, not read_only, strides, None if stream is None else stream or DEFAULT_STREAM,
+    )  # fmt: skip
+
+
+def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], step: int) -> bool:
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size > 1 and stride != step:
+            return 0 in shape
+        step *= size
+    return True
+
+
+_TENSOR_DTYPES: dict[Any, np.dtype[Any]] = {}
+
+
+def _look_at_tensor(name: str, tensor: Any) -> Operand:
+    """Ask PyTorch directly: its interface is slow, and hides the stream and lazy conjugation."""
+    torch = sys.modules["torch"]
+    if not tensor.is_cuda:
+        raise SmmTypeError(
+            f"{name} is a PyTorch tensor on {tensor.device}; pass {name}.numpy() or {name}.cuda()"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise SmmValueError(
+            f"{name} is conjugated or negated lazily; pass {name}.resolve_conj().resolve_neg()"
+        )
+    if tensor.requires_grad:
+        raise SmmValueError(f"{name} requires a gradient, which smm has not; pass {name}.detach()")
+    if tensor.layout is not torch.strided:
+        raise SmmTypeError(f"{name} has the layout {tensor.layout}; pass {name}.to_dense()")
+    dtype = _TENSOR_DTYPES.get(tensor.dtype)
+    if dtype is None:
+        try:
+            dtype = _TENSOR_DTYPES[tensor.dtype] = np.dtype(str(tensor.dtype).removeprefix("torch."))
+        except TypeError:
+            raise SmmTypeError(f"{name} has dtype {tensor.dtype}; pass {name}.float()") from None
+    strides = None if tensor.is_contiguous() else tuple(s * dtype.itemsize for s in tensor.stride())
+    ordinal = tensor.get_device()
+    # The public `current_stream` builds an object, which costs as much as the launch itself.
+    stream = torch._C._cuda_getCurrentRawStream(ordinal) or DEFAULT_STREAM
+    return Operand(
+        name, tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, tensor.nbytes,
+        True, True, strides, stream, ordinal,
+    )  # fmt: skip

@@ -1,0 +1,41 @@
+"""Where the packaged data lives, and how files are read and replaced."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from smm._core.errors import SmmValueError
+from smm._core.limits import MAX_FILE_BYTES
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+DATA_ROOT = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
+"""Holds templates/, generated/ and autotuned.txt, in a wheel and in a checkout alike."""
+
+
+def read_text(path: Path) -> str:
+    """Return the text of a user's UTF-8 file, which may also be a pipe."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise SmmValueError(
+                f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB; split it"
+            )
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise SmmValueError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise SmmValueError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary name that becomes `path` on success, so that no reader sees half a file."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,138 @@
+"""What a stack kernel is specialised for."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from smm._core.errors import SmmTypeError, SmmValueError
+from smm._core.limits import MAX_DIMENSION
+
+DTYPES = ("float64", "float32", "complex128", "complex64")
+OPS = ("N", "T", "C")
+
+
+class Triplet(NamedTuple):
+    """A block shape: an m x k block of a times a k x n block of b."""
+
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One kind of stack product, on row-major blocks. Build it with `make_problem`."""
+
+    triplet: Triplet
+    dtype: str = "float64"
+    op_a: str = "N"
+    op_b: str = "N"
+    deterministic: bool = True
+    dbcsr: bool = False
+    """Whether entries are DBCSR's: one-based element offsets, in the order b, a, c."""
+
+    @property
+    def schedule(self) -> str:
+        return "deterministic" if self.deterministic else "atomic"
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.startswith("complex")
+
+    @property
+    def is_double(self) -> bool:
+        return self.dtype in ("float64", "complex128")
+
+    @property
+    def block_shapes(self) -> tuple[tuple[int, int], tuple[int, int], tuple[int, int]]:
+        """The shapes of a block of a, b and c as they are stored."""
+        m, n, k = self.triplet
+        return (
+            (m, k) if self.op_a == "N" else (k, m),
+            (k, n) if self.op_b == "N" else (n, k),
+            (m, n),
+        )
+
+    @property
+    def flops(self) -> int:
+        """Floating-point operations in one entry."""
+        m, n, k = self.triplet
+        return (8 if self.is_complex else 2) * m * n * k
+
+
+def check_dimension(name: str, value: Any) -> int:
+    """Return one dimension of a block as an int."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise SmmTypeError(f"{name} is {value!r}; pass an integer")
+    size = operator.index(value)
+    if not 1 <= size <= MAX_DIMENSION:
+        raise SmmValueError(f"{name} is {size}; block dimensions go from 1 to {MAX_DIMENSION}")
+    return size
+
+
+def make_triplet(m: Any, n: Any, k: Any) -> Triplet:
+    """Check three dimensions."""
+    return Triplet(check_dimension("m", m), check_dimension("n", n), check_dimension("k", k))
+
+
+def check_dtype(name: str, dtype: Any, allowed: tuple[str, ...] = DTYPES) -> str:
+    """Return the name of a supported dtype in native byte order."""
+    remedy = f"use one of {', '.join(allowed)}"
+    try:
+        found = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise SmmTypeError(f"{name} is {dtype!r}; {remedy}") from None
+    if not found.isnative:
+        raise SmmTypeError(f"{name} is {found.str}, byte-swapped; convert with astype({found.name!r})")
+    if found.name not in allowed:
+        raise SmmTypeError(f"{name} is {found.name}; {remedy}")
+    return found.name
+
+
+def check_op(name: str, op: Any) -> str:
+    """Return "N", "T" or "C"."""
+    if not isinstance(op, str) or op not in OPS:
+        raise SmmValueError(f'{name} is {op!r}; use "N", "T" or "C"')
+    return op
+
+
+def check_switch(name: str, value: Any) -> bool:
+    """Return a real boolean: text such as "False" must never count as true."""
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise SmmTypeError(f"{name} is {value!r}; pass True or False")
+    return bool(value)
+
+
+def make_problem(
+    triplet: tuple[Any, Any, Any],
+    dtype: Any = "float64",
+    op_a: Any = "N",
+    op_b: Any = "N",
+    deterministic: Any = True,
+) -> Problem:
+    """Check a user's arguments. On real blocks "C" is the same as "T", and becomes it."""
+    name = check_dtype("dtype", dtype)
+    ops = check_op("op_a", op_a), check_op("op_b", op_b)
+    op_a, op_b = ("T" if op == "C" and name.startswith("float") else op for op in ops)
+    return Problem(
+        make_triplet(*triplet), name, op_a, op_b, check_switch("deterministic", deterministic)
+    )
+
+
+def dbcsr_problem(triplet: Triplet, dtype: str) -> Problem:
+    """Return the row-major problem that computes a product in DBCSR's column-major layout.
+
+    Read as row-major, DBCSR's buffers hold A^T, B and C^T. Since C^T += B^T A^T, its B is the
+    left operand here, transposed, and its A the right one.
+    """
+    m, n, k = triplet
+    return Problem(Triplet(n, m, k), dtype, "T", "N", deterministic=False, dbcsr=True)

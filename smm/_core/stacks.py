@@ -1,0 +1,126 @@
+"""Stacks of entries: checking them, sorting them into runs, and cutting runs into segments."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError
+from smm._core.limits import MAX_ENTRIES
+
+Indices = NDArray[np.int32]
+
+SEGMENT_FIELDS = ("first", "end", "c", "slot", "part", "parts")
+"""The columns of `Segments.table`, as `struct Segment` in the templates has them."""
+
+_BALANCED_WINDOW = 8192
+
+
+def check_stack_form(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """Check what can be known of a stack without reading it."""
+    if len(shape) != 2 or shape[1] != 3:
+        raise SmmValueError(f"{name} has shape {shape}; it must be (entries, 3): a, b and c")
+    if shape[0] > MAX_ENTRIES:
+        raise SmmValueError(
+            f"{name} has {shape[0]:,} entries, above the limit of {MAX_ENTRIES:,}; split it"
+        )
+    if dtype.kind not in "iu" and shape[0]:
+        raise SmmTypeError(f"{name} has dtype {dtype}; it must hold integers of up to 64 bits")
+
+
+def as_integers(name: str, values: Any, empty: tuple[int, ...]) -> NDArray[Any]:
+    """Return host data as an array; an empty list takes the shape `empty`."""
+    if np.ma.is_masked(values):
+        raise SmmValueError(f"{name} has masked values; remove or fill them")
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise SmmValueError(f"{name} is not a regular array of integers: {error}") from error
+    return np.empty(empty, np.int32) if array.shape == (0,) else array
+
+
+def check_range(name: str, values: NDArray[Any], low: int, high: int, meaning: str) -> None:
+    """Raise an IndexError for the first value outside low..high. `name` has a {} for its place."""
+    if len(values) and (int(values.min()) < low or int(values.max()) > high):
+        place = int(np.argmax((values < low) | (values > high)))
+        valid = f"use {low} to {high}" if low <= high else "nothing in it can be named"
+        raise SmmIndexError(f"{name.format(place)} is {values[place]}, but {meaning}; {valid}")
+
+
+def checked_entries(stack: Any, block_counts: Sequence[int]) -> Indices:
+    """Return a checked int32 copy of a host stack of zero-based block indices."""
+    entries = as_integers("stack", stack, (0, 3))
+    check_stack_form("stack", entries.shape, entries.dtype)
+    for column, (name, count) in enumerate(zip("abc", block_counts, strict=True)):
+        place = f"stack[{{}}, {column}]"
+        check_range(place, entries[:, column], 0, count - 1, f"{name} has {count} blocks")
+    return np.array(entries, dtype=np.int32, order="C")
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs, cut so that no worker gets too much.
+
+    A segment is the entries `first` to `end` of the run for block `c`, and is `part` of that
+    run's `parts`. A run in several parts owns the scratch slots from `slot` on, one a part.
+    """
+
+    table: Indices
+    slots: int
+
+
+class Runs:
+    """A stack in order of its blocks of c. Entries of one run keep the order they came in."""
+
+    def __init__(self, entries: Indices) -> None:
+        blocks = entries[:, 2]
+        if np.any(blocks[1:] < blocks[:-1]):
+            # One sort of distinct keys is stable too, and much faster than a stable argsort.
+            keys = blocks.astype(np.int64) << 32 | np.arange(len(blocks))
+            keys.sort()
+            entries = entries.take(keys & 0xFFFFFFFF, axis=0)
+        self.entries = entries
+
+    @cached_property
+    def bounds(self) -> NDArray[np.intp]:
+        """Run i is the entries from `bounds[i]` to `bounds[i + 1]`."""
+        blocks = self.entries[:, 2]
+        if not len(blocks):
+            return np.zeros(1, np.intp)
+        return np.flatnonzero(np.concatenate([[True], blocks[1:] != blocks[:-1], [True]]))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def segments(self, length: int) -> Segments:
+        """Cut each run into equal parts of at most `length` entries."""
+        sizes = np.diff(self.bounds)
+        parts = -(-sizes // length)
+        slots = np.where(parts > 1, parts, 0)
+        run = np.repeat(np.arange(len(sizes)), parts)
+        part = np.arange(len(run)) - (np.cumsum(parts) - parts)[run]
+        start, size, count = self.bounds[run], sizes[run], parts[run]
+
+        table = np.empty((len(run), len(SEGMENT_FIELDS)), np.int32)
+        table[:, 0] = start + size * part // count
+        table[:, 1] = start + size * (part + 1) // count
+        table[:, 2] = self.entries[start, 2]
+        table[:, 3] = (np.cumsum(slots) - slots)[run]
+        table[:, 4] = part
+        table[:, 5] = count
+        return Segments(table, int(slots.sum()))
+
+
+def longest_first(segments: Segments) -> Segments:
+    """Reorder segments so that the last ones to start are short.
+
+    The parts of long runs lead, since their sums take longest. The others move only within a
+    window, which keeps neighbouring blocks of c, and the operands they share, close in time.
+    """
+    table = segments.table
+    window = np.where(table[:, 5] > 2, -1, np.arange(len(table)) // _BALANCED_WINDOW)
+    order = np.argsort((window << 32) - (table[:, 1] - table[:, 0]), kind="stable")
+    return Segments(table.take(order, axis=0), segments.slots)

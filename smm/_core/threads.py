@@ -1,0 +1,54 @@
+"""The host's cores: how many to use, and a pool of threads that survives a fork."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from smm._core.errors import SmmValueError
+
+
+def core_count() -> int:
+    """Return the number of cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def thread_count() -> int:
+    """Return the threads that one CPU call may use: `$SMM_NUM_THREADS`, or one for each core."""
+    text = os.environ.get("SMM_NUM_THREADS", "").strip()
+    if not text:
+        return core_count()
+    if not text.isdecimal() or not 1 <= int(text) <= 4096:
+        raise SmmValueError(f"SMM_NUM_THREADS is {text!r}; set it to a number from 1 to 4096")
+    return int(text)
+
+
+def run_on_threads(work: Callable[[], object], threads: int) -> None:
+    """Call `work` on up to so many threads at once, this one included.
+
+    `work` must claim its tasks from a shared counter and return when none is left, so that it
+    does not matter how many of the threads take part.
+    """
+    helpers = []
+    try:
+        for _ in range(threads - 1):
+            helpers.append(_pool().submit(work))
+    except RuntimeError:  # No more threads can start, as in an exit handler.
+        pass
+    try:
+        work()
+    finally:
+        # Even on an interrupt: the helpers write into memory that the caller owns.
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(core_count(), thread_count()), thread_name_prefix="smm")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
