@@ -1,0 +1,98 @@
+"""What every kernel family provides: a few free parameters, and a layout derived from them."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from smm._core.problem import Problem
+from smm._kernels.targets import Target
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def split_evenly(total: int, most: int) -> tuple[int, int]:
+    """Cover `total` with the fewest pieces of at most `most`; return their number and least size."""
+    pieces = ceil_div(total, most)
+    return pieces, ceil_div(total, pieces)
+
+
+def knob(*steps: Any) -> Any:
+    """Declare a parameter with the values it may take, in the order that the tuner walks them."""
+    return dataclasses.field(metadata={"steps": steps})
+
+
+class UnfitError(Exception):
+    """The parameters do not suit this problem or target. It never reaches a user."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every number that a template needs beyond the problem. Equal layouts give equal code."""
+
+
+@dataclass(frozen=True)
+class Parameters(ABC):
+    """The free parameters of one family. A new algorithm is a subclass and a template."""
+
+    family: ClassVar[str]
+    """The family's name in tables, and the stem of its template."""
+
+    @abstractmethod
+    def layout(self, problem: Problem, target: Target) -> Layout:
+        """Derive the template's numbers, or raise `UnfitError`."""
+
+    @classmethod
+    @abstractmethod
+    def guesses(cls, problem: Problem, target: Target) -> Sequence[Self]:
+        """Return a few promising settings, best first; none if the family is out of its range."""
+
+    def for_runs(self, mean_length: float) -> Self:
+        """Return these parameters adjusted to a stack whose runs have this mean length."""
+        return self
+
+    def neighbours(self, problem: Problem, target: Target) -> Iterator[Self]:
+        """Yield the nearest settings that run differently, in each direction of each knob."""
+        here = Kernel(problem, target, self).behaviour
+        for field in dataclasses.fields(self):
+            steps = field.metadata["steps"]
+            place = steps.index(getattr(self, field.name))
+            for direction in (steps[place + 1 :], steps[:place][::-1]):
+                moved = (dataclasses.replace(self, **{field.name: step}) for step in direction)
+                kernels = (Kernel.if_fit(problem, target, other) for other in moved)
+                nearest = next((k for k in kernels if k and k.behaviour != here), None)
+                if nearest:
+                    yield nearest.parameters  # type: ignore[misc]
+
+    @property
+    def launch_settings(self) -> tuple[int, ...]:
+        """The parameters that change how a kernel is launched, but not its code."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A family's parameters, applied to one problem on one target."""
+
+    problem: Problem
+    target: Target
+    parameters: Parameters
+    layout: Layout = dataclasses.field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layout", self.parameters.layout(self.problem, self.target))
+
+    @classmethod
+    def if_fit(cls, problem: Problem, target: Target, parameters: Parameters) -> "Kernel | None":
+        try:
+            return cls(problem, target, parameters)
+        except UnfitError:
+            return None
+
+    @property
+    def behaviour(self) -> tuple[Layout, tuple[int, ...]]:
+        """Equal for two kernels of one problem exactly when they run alike."""
+        return self.layout, self.parameters.launch_settings

@@ -1,0 +1,17 @@
+"""What the C kernel families share."""
+
+from dataclasses import dataclass
+
+from smm._kernels.family import Layout
+
+
+@dataclass(frozen=True)
+class HostLayout(Layout):
+    """What the CPU back end must know to call a kernel."""
+
+    tiles: int
+    """The tasks in one segment: a large block of c is cut into tiles."""
+    partial_bytes: int
+    """Scratch memory for one tile of one part of a long run."""
+    workspace_bytes: int
+    """Scratch memory for each thread. The kernel aligns it as it needs."""

@@ -1,0 +1,66 @@
+"""Source text from the templates. Python computes every number; templates loop and substitute."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from smm._core.files import DATA_ROOT
+from smm._core.problem import Problem
+from smm._kernels.family import Kernel, Layout
+from smm._kernels.targets import Target
+
+if TYPE_CHECKING:
+    import jinja2
+
+_LETTERS = {"float64": "d", "float32": "s", "complex128": "z", "complex64": "c"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A self-contained source file, and the name of the function to call in it."""
+
+    name: str
+    text: str
+
+
+def render_kernel(kernel: Kernel) -> Source:
+    """Render a stack kernel."""
+    return _render_kernel(kernel.parameters.family, kernel.problem, kernel.target, kernel.layout)
+
+
+def render(template: str, name: str, target: Target, **values: Any) -> Source:
+    """Render templates/c/TEMPLATE.j2 or templates/gpu/TEMPLATE.j2 as the function `name`."""
+    folder = "c" if target.platform == "c" else "gpu"
+    text = _environment().get_template(f"{folder}/{template}.j2")
+    return Source(name, text.render(name=name, target=target, **values))
+
+
+def kernel_stem(problem: Problem) -> str:
+    """Return a name for a problem, such as smm_d_23x23x23_nn_atomic."""
+    triplet, letter = problem.triplet, _LETTERS[problem.dtype]
+    if problem.dbcsr:
+        return f"smm_{letter}_{triplet.n}x{triplet.m}x{triplet.k}_dbcsr"
+    return f"smm_{letter}_{triplet}_{problem.op_a}{problem.op_b}_{problem.schedule}".lower()
+
+
+@functools.lru_cache(maxsize=2048)
+def _render_kernel(family: str, problem: Problem, target: Target, layout: Layout) -> Source:
+    # The digest tells a problem's candidates apart when they share one binary.
+    digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:6]
+    return render(family, f"{kernel_stem(problem)}_{digest}", target, problem=problem, layout=layout)
+
+
+@functools.cache
+def _environment() -> "jinja2.Environment":
+    import jinja2  # Here, so that `import smm` stays quick.
+
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(DATA_ROOT / "templates"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+        cache_size=-1,  # A plain dict: the bounded cache has a lock that a fork could freeze.
+    )
