@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from smm._kernels.family import Layout
+from smm._kernels.family import Layout, ceil_div
+
+CACHE_LINE = 64
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
 
 
 @dataclass(frozen=True)
