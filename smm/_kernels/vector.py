@@ -49,9 +49,9 @@ class Panels(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """How a block is requested: in each round of a patch's loop, `count` places `stride` apart."""
+    """Each round of a patch's loop requests so many places of a block, `stride` bytes apart."""
 
-    count: int
+    requests: int
     stride: int
     locality: int
 
@@ -135,7 +135,8 @@ class Vector(Parameters):
         packed_b_reals = depth * panels[0].vectors.size * lanes if self.pack else 0
 
         batch = 1 if self.pack or slabs > 1 else _WHOLE_RUN if patches == 1 else self.batch
-        distance, prefetches = 0, ()
+        distance = 0
+        prefetches: tuple[Prefetch, ...] = ()
         if self.prefetch_bytes and tiles == 1 and a_bytes + b_bytes <= _MOST_PREFETCH_BYTES:
             distance = round_up(ceil_div(self.prefetch_bytes, a_bytes + b_bytes), batch or 1)
             rounds = patches * slabs * (depth // unroll)
@@ -169,7 +170,7 @@ class Vector(Parameters):
     def guesses(cls, problem: Problem, target: Target) -> Sequence[Self]:
         if target.platform != "c":
             return []
-        m, n, k = problem.triplet
+        _, n, k = problem.triplet
         plain = cls(
             vector_bytes=target.vector_bytes,
             vectors=1,
