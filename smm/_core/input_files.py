@@ -1,25 +1,17 @@
 """Read triplet files, case files and files of speeds. docs/input-files.md gives the formats."""
 
 import json
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from smm._core.cells import parse_count, parse_positive, parse_switch, shown
 from smm._core.errors import SmmValueError
 from smm._core.files import DATA_ROOT, read_text
 from smm._core.limits import MAX_ENTRIES, MAX_TRIPLETS
 from smm._core.problem import DTYPES, Triplet
-from smm._core.sheets import (
-    Row,
-    line_error,
-    parse_count,
-    parse_number,
-    parse_switch,
-    read_rows,
-    shown,
-)
+from smm._core.sheets import Row, line_error, read_rows
 from smm._core.triplets import triplet_from_cells
 
 _Value = TypeVar("_Value")
@@ -67,9 +59,7 @@ def read_speeds(path: Path) -> dict[Triplet, float]:
         triplet, text = _triplet(row), row.cells["gflops"]
         if not text:
             return
-        speed = parse_number("gflops", text, row.decimal)
-        if speed is None or not 0 < speed < math.inf:
-            raise SmmValueError(f"gflops is {shown(text)}; use a number above 0, or leave it empty")
+        speed = parse_positive("gflops", text, row.decimal)
         if speeds.setdefault(triplet, speed) != speed:
             raise SmmValueError(
                 f"{triplet} has the speed {speed} here and {speeds[triplet]} in line "

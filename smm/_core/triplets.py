@@ -3,10 +3,10 @@
 import re
 from itertools import product
 
+from smm._core.cells import parse_count, shown
 from smm._core.errors import SmmValueError
 from smm._core.limits import MAX_DIMENSION, MAX_TRIPLETS
 from smm._core.problem import Triplet
-from smm._core.sheets import parse_count, shown
 
 _SEPARATOR = re.compile(r"\s*[xX\N{MULTIPLICATION SIGN},]\s*|\s+")
 
