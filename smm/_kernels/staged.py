@@ -1,0 +1,216 @@
+"""The staged GPU kernel: warps share panels in shared memory. It serves blocks of any size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from smm._core.problem import Problem
+from smm._kernels.device import CHUNKS, EXTENTS, DeviceParameters, TiledLayout, tiled_fields
+from smm._kernels.engines import ENGINES, Engine, WarpTile, make_engine, usable_engines
+from smm._kernels.family import Kernel, UnfitError, ceil_div, knob, split_evenly
+from smm._kernels.targets import Target
+
+_WARP_COUNTS = (1, 2, 3, 4, 5, 6, 8, 9)
+_DEPTHS = (4, 8, 12, 16, 24, 32, 48, 64, 80)
+_SPARE_REGISTERS = 36
+_MOST_COPIES = 96  # By one thread for one stage. They are unrolled.
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One operand's part of a stage: `lines` of `width` elements that are adjacent as stored."""
+
+    k_along_lines: bool
+    lines: int
+    width: int
+    whole_lines: int
+    """What exists even in the last panel along each direction, and so needs no check."""
+    whole_width: int
+    kept_lines: int
+    """With the lines beyond the block's edge, which are read but never copied."""
+    pitch: int
+    stored_pitch: int
+    widest_copy: int
+
+    @property
+    def elements(self) -> int:
+        return self.kept_lines * self.pitch
+
+
+@dataclass(frozen=True)
+class StagedLayout(TiledLayout):
+    warps_down: int
+    warps_across: int
+    row_parts: int
+    column_parts: int
+    depth: int
+    last_depth: int
+    stages: int
+    a_panel: Panel
+    b_panel: Panel
+
+
+class _Cut(NamedTuple):
+    """How m or n is covered: by thread blocks, their warps, and each warp's fragments."""
+
+    parts: int
+    warps: int
+    fragments: int
+
+
+@dataclass(frozen=True)
+class Staged(DeviceParameters):
+    """Sizes are upper limits: the layout splits a block evenly within them."""
+
+    family = "staged"
+
+    chunk: int = knob(*CHUNKS)
+    engine: str = knob(*ENGINES)
+    rows: int = knob(*EXTENTS)
+    """Of a warp's tile."""
+    columns: int = knob(*EXTENTS)
+    warps_down: int = knob(*_WARP_COUNTS)
+    warps_across: int = knob(*_WARP_COUNTS)
+    depth: int = knob(*_DEPTHS)
+    """How much of k a stage holds."""
+    stages: int = knob(2, 3, 4, 6)
+
+    def layout(self, problem: Problem, target: Target) -> StagedLayout:
+        m, n, k = problem.triplet
+        engine = make_engine(self.engine, problem, target)
+        down = _cut(m, engine.rows, self.rows, self.warps_down)
+        across = _cut(n, engine.columns, self.columns, self.warps_across)
+        tile = WarpTile(engine, down.fragments, across.fragments)
+        warps = down.warps * across.warps
+        panels, quads = split_evenly(ceil_div(k, 4), self.depth // 4)
+        depth = 4 * quads
+
+        rows, columns = down.warps * tile.rows, across.warps * tile.columns
+        a_panel = _panel(problem, engine, problem.op_a == "N", m, rows, depth)
+        b_panel = _panel(problem, engine, problem.op_b != "N", n, columns, depth)
+        shared_bytes = self.stages * (a_panel.elements + b_panel.elements) * problem.itemsize
+        if (
+            not _has_registers(tile, warps, target)
+            or shared_bytes > target.shared_bytes
+            or (rows + columns) * depth > _MOST_COPIES * warps * target.warp
+        ):
+            raise UnfitError
+        grid = down.parts * down.warps, across.parts * across.warps
+        return StagedLayout(
+            **tiled_fields(problem, target, tile, *grid, "shared", "copies"),
+            warps=warps,
+            shared_bytes=shared_bytes,
+            slices=1,
+            warps_down=down.warps,
+            warps_across=across.warps,
+            row_parts=down.parts,
+            column_parts=across.parts,
+            depth=depth,
+            last_depth=ceil_div(k - (panels - 1) * depth, engine.step) * engine.step,
+            stages=self.stages,
+            a_panel=a_panel,
+            b_panel=b_panel,
+        )
+
+    @classmethod
+    def guesses(cls, problem: Problem, target: Target) -> Sequence[Self]:
+        found = []
+        for engine in usable_engines(problem, target):
+            first, *others = cls._tilings(problem, target, engine)
+            found += first._pipelines(problem, target)[:3]
+            for other in others:
+                found += other._pipelines(problem, target)[:1]
+        return found
+
+    @classmethod
+    def _tilings(cls, problem: Problem, target: Target, engine: Engine) -> list[Self]:
+        """Return the cheapest ways to cover a block, each with another number of warps."""
+        m, n, _ = problem.triplet
+        cuts_across = list(_cuts(n, engine.columns))
+        best: dict[int, tuple[float, int, int, int, int]] = {}
+        for rows, down in _cuts(m, engine.rows):
+            for columns, across in cuts_across:
+                tile = WarpTile(engine, down.fragments, across.fragments)
+                warps = down.warps * across.warps
+                if _has_registers(tile, warps, target):
+                    cost = _cost(problem, tile, down, across)
+                    choice = cost, rows, columns, down.warps, across.warps
+                    best[warps] = min(best.get(warps, choice), choice)
+        return [cls(16, engine.name, *shape, 16, 3) for _, *shape in sorted(best.values())[:3]]  # type: ignore[call-arg, arg-type]
+
+    def _pipelines(self, problem: Problem, target: Target) -> list[Self]:
+        """Return the depths and stages that fit this tiling, the usual winners first."""
+        choices = ((32, 2), (16, 3), (48, 2), (16, 2), (8, 3), (8, 2), (4, 2))
+        settings = (replace(self, depth=depth, stages=stages) for depth, stages in choices)
+        return [each for each in settings if Kernel.if_fit(problem, target, each)]
+
+
+def _cut(size: int, fragment: int, most_extent: int, most_warps: int) -> _Cut:
+    total, most_fragments = ceil_div(size, fragment), most_extent // fragment
+    _, in_part = split_evenly(total, most_fragments * most_warps)
+    warps, fragments = split_evenly(in_part, most_fragments)
+    return _Cut(ceil_div(total, warps * fragments), warps, fragments)
+
+
+def _cuts(size: int, fragment: int) -> Iterator[tuple[int, _Cut]]:
+    """Yield each different cut with a part of sensible size, and the extent that gives it."""
+    seen = set()
+    for extent in EXTENTS:
+        for warps in _WARP_COUNTS:
+            cut = _cut(size, fragment, extent, warps)
+            covered = cut.warps * cut.fragments * fragment
+            if cut not in seen and cut.warps == warps and min(size, 32) <= covered <= 160:
+                seen.add(cut)
+                yield extent, cut
+
+
+def _has_registers(tile: WarpTile, warps: int, target: Target) -> bool:
+    # Each of a multiprocessor's four schedulers has a quarter of its 65,536 registers.
+    available = min(255, 16384 // (ceil_div(warps, 4) * 32))
+    needed = tile.sum_registers + 2 * tile.step_registers + _SPARE_REGISTERS
+    return warps * target.warp <= 512 and needed <= available
+
+
+def _cost(problem: Problem, tile: WarpTile, down: _Cut, across: _Cut) -> float:
+    """Estimate a multiprocessor's cycles for four steps along k of one entry."""
+    engine, warps = tile.engine, down.warps * across.warps
+    rows = ceil_div(tile.rows, 16) * 16 if engine.pairs_rows else tile.rows
+    arithmetic = rows * tile.columns / 32 * (4 if problem.is_complex else 1)
+    if engine.name == "fma" and engine.is_double:
+        arithmetic *= 2
+    reads = (tile.rows + tile.columns) * problem.itemsize / 32
+    copies = (down.warps * tile.rows + across.warps * tile.columns) * problem.itemsize / 8
+    # Big tiles leave few warps on a multiprocessor, to hide each other's waits.
+    crowding = 1 + max(0, tile.sum_registers - 64) / 256
+    return down.parts * across.parts * (warps * (arithmetic + reads / 2) + copies) * crowding
+
+
+def _panel(
+    problem: Problem, engine: Engine, k_along_lines: bool, size: int, extent: int, depth: int
+) -> Panel:
+    """Lay out `extent` of an operand's `size` rows or columns, `depth` along k."""
+    itemsize, k, copied = problem.itemsize, problem.triplet.k, min(size, extent)
+    along_k = 1 if k_along_lines else -1
+    lines, width = (copied, depth)[::along_k]
+    whole_lines, whole_width = (size % extent or extent, k % depth or depth)[::along_k]
+    kept_lines, kept_width = (extent, depth)[::along_k]
+    stored_pitch = k if k_along_lines else size
+
+    # An odd multiple of what a warp reads from one line puts the lines it reads in different banks.
+    if engine.name == "mma":
+        unit = 4 if k_along_lines else 32 // itemsize
+    else:
+        unit = 16 // itemsize
+    pitch = (ceil_div(kept_width, unit) | 1) * unit
+    copy_bytes = next(each for each in (16, 8, 4) if stored_pitch * itemsize % each == 0)
+    return Panel(
+        k_along_lines=k_along_lines,
+        lines=lines,
+        width=width,
+        whole_lines=whole_lines,
+        whole_width=whole_width,
+        kept_lines=kept_lines,
+        pitch=pitch,
+        stored_pitch=stored_pitch,
+        widest_copy=copy_bytes // itemsize,
+    )
