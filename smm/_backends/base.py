@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,7 @@ class Product(ABC):
 
     @abstractmethod
     def __call__(
-        self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, stream: Any
+        self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, queue: Any
     ) -> None:
         """Start the product on checked arrays that are on the back end's device."""
 
@@ -54,7 +55,14 @@ class Backend(ABC):
         """Compile and load a kernel, and prepare a stack for it."""
 
     @abstractmethod
-    def scale(self, c: Operand, beta: complex, stream: Any) -> None:
+    def queue(self, stream: Any, *operands: Operand) -> AbstractContextManager[Any]:
+        """Open a user's stream, or None, for work on these arrays. Kernels take what it yields.
+
+        An array on another device is refused.
+        """
+
+    @abstractmethod
+    def scale(self, c: Operand, beta: complex, queue: Any) -> None:
         """Multiply an array by beta. With beta 0 it is not read."""
 
     @abstractmethod
@@ -67,7 +75,7 @@ class Backend(ABC):
 
     @abstractmethod
     def download(self, array: Any, stream: Any = None) -> NDArray[Any]:
-        """Wait for an array and return its values on the host. The host's back end does not copy."""
+        """Wait for an array and return it on the host. The host's back end does not copy."""
 
     @abstractmethod
     def view(self, array: Any, start: int, shape: tuple[int, ...]) -> Any:

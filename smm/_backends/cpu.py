@@ -5,6 +5,7 @@ import platform
 import re
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from smm._backends.base import Backend, Product, Timing, as_scalar
 from smm._compilers import CCompiler
 from smm._core import cache
-from smm._core.arrays import Operand
+from smm._core.arrays import Operand, stream_handle
 from smm._core.errors import CompileError
 from smm._core.stacks import Runs
 from smm._core.threads import run_on_threads, thread_count
@@ -58,7 +59,12 @@ class CpuBackend(Backend):
     def bind(self, kernel: Kernel, runs: Runs) -> Product:
         return CpuProduct(self.load(render_kernel(kernel)), kernel, runs)
 
-    def scale(self, c: Operand, beta: complex, stream: Any) -> None:
+    def queue(self, stream: Any, *operands: Operand) -> AbstractContextManager[None]:
+        if stream is not None:
+            stream_handle(stream)  # Checked as anywhere, though the CPU has nothing to order.
+        return nullcontext()
+
+    def scale(self, c: Operand, beta: complex, queue: Any) -> None:
         if beta == 0:
             c.array.fill(0)
             return
@@ -128,7 +134,7 @@ class CpuProduct(Product):
             self._useful_threads = 1
 
     def __call__(
-        self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, stream: Any
+        self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, queue: Any
     ) -> None:
         threads = min(self._useful_threads, thread_count())
         slots = self._segments.slots * self._layout.tiles
