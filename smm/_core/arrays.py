@@ -33,7 +33,7 @@ class Operand(NamedTuple):
 
 def is_device_array(array: Any) -> bool:
     """Tell device arrays from host data, without asking them to export anything."""
-    if _is_tensor(array):
+    if is_tensor(array):
         return bool(array.is_cuda)
     return hasattr(type(array), "__cuda_array_interface__") or hasattr(
         array, "__cuda_array_interface__"
@@ -44,7 +44,7 @@ def look_at(name: str, array: Any) -> Operand:
     """Describe a NumPy array or a device array, whatever its strides."""
     if isinstance(array, np.ndarray):
         return _look_at_numpy(name, array)
-    if _is_tensor(array):
+    if is_tensor(array):
         return _look_at_tensor(name, array)
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None:
@@ -106,7 +106,7 @@ def stream_handle(stream: Any) -> int:
     return int(handle) or DEFAULT_STREAM
 
 
-def _is_tensor(array: Any) -> bool:
+def is_tensor(array: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)
 

@@ -1,0 +1,205 @@
+"""The CUDA back end: PyCUDA loads and launches, in the GPU's primary context."""
+
+import ctypes
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pycuda import driver
+
+from smm._backends.base import Timing
+from smm._backends.cuda import libcuda
+from smm._backends.cuda.context import Context
+from smm._backends.cuda.memory import Memory
+from smm._backends.cuda.streams import NON_BLOCKING, CudaQueue, Streams
+from smm._backends.gpu import DeviceArray, GpuBackend
+from smm._compilers import Nvcc
+from smm._core.arrays import Operand, is_tensor, look_at
+from smm._core.errors import DeviceError, SmmError, SmmMemoryError, SmmValueError
+from smm._kernels.rendering import Source, render
+from smm._kernels.targets import gpu_target
+
+FORK_MESSAGE = (
+    "CUDA cannot be used in a forked child of a process that has used it; start processes with "
+    "multiprocessing's 'spawn' method, or use device='cpu'"
+)
+_GATE_PATIENCE_CYCLES = 100_000_000
+
+
+def device_count() -> int:
+    """Start the driver, and return the number of GPUs that it shows."""
+    try:
+        driver.init()
+    except driver.Error as error:
+        remedy = "check the driver with nvidia-smi, and $CUDA_VISIBLE_DEVICES"
+        if "initialization error" in str(error):
+            remedy += f". {FORK_MESSAGE}"
+        raise DeviceError(f"CUDA cannot start ({error}); {remedy}") from error
+    return int(driver.Device.count())
+
+
+def ordinal_of(operand: Operand) -> int:
+    """Return the GPU that holds an array."""
+    if operand.ordinal is not None:
+        return operand.ordinal
+    ordinal, _ = libcuda.PointerQuery()(operand.pointer)
+    if ordinal is None:
+        raise SmmValueError(
+            f"{operand.name} points to memory that CUDA does not know; pass a live device array"
+        )
+    return ordinal
+
+
+class CudaBackend(GpuBackend):
+    """One NVIDIA GPU."""
+
+    def __init__(self, ordinal: int) -> None:
+        super().__init__()
+        try:
+            self._context = Context(ordinal)
+        except driver.Error as error:
+            raise DeviceError(
+                f"cuda:{ordinal} cannot be opened ({error}); check it with nvidia-smi"
+            ) from error
+        device = self._context.device
+        self.name, self.model = f"cuda:{ordinal}", device.name()
+        self.target = gpu_target("cuda", "sm_{}{}".format(*device.compute_capability()))
+        self.multiprocessors = device.get_attribute(driver.device_attribute.MULTIPROCESSOR_COUNT)
+        self._process = os.getpid()
+        self._functions: dict[str, Any] = {}
+        self._modules: dict[bytes, Any] = {}
+        self._round = 0
+        with self._context.current():
+            self._streams = Streams(self._context)
+            self._memory = Memory(self._streams)
+            self._uploads = driver.Stream(NON_BLOCKING)
+        # PyCUDA's destructors need a working context, which an exiting or forked process lacks.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    @cached_property
+    def compiler(self) -> Nvcc:
+        return Nvcc(self.target.arch)
+
+    def current(self) -> Any:
+        """Make this GPU current inside a `with` block."""
+        self._check_process()
+        return self._context.current()
+
+    def queue(self, stream: Any, *operands: Operand) -> CudaQueue:
+        self._check_process()
+        return CudaQueue(self._streams, stream, operands)
+
+    def load(self, source: Source, signature: str, shared_bytes: int = 0) -> Any:
+        if source.text not in self._functions:
+            binary = self.compiler.build(source.text)
+            with self.current(), self._streams.lock:
+                if binary not in self._modules:
+                    self._modules[binary] = driver.module_from_buffer(binary)
+                function = self._modules[binary].get_function(source.name).prepare(signature)
+                limit = driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+                function.set_attribute(limit, shared_bytes)
+                self._functions.setdefault(source.text, function)
+        return self._functions[source.text]
+
+    def allocate(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+        dtype = np.dtype(dtype)
+        with self.current():
+            buffer = self._memory.allocate(math.prod(shape) * dtype.itemsize)
+        return DeviceArray(buffer, buffer.pointer, shape, dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any, like: Any = None) -> Any:
+        try:
+            return self._empty_like(shape, dtype, like)
+        except (MemoryError, RuntimeError) as error:  # Each library has its own.
+            if isinstance(error, SmmError):
+                raise
+            raise SmmMemoryError(
+                f"no array of shape {shape} fits on {self.name} ({error}); free some arrays"
+            ) from error
+
+    def _empty_like(self, shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
+        if is_tensor(like):
+            return like.new_empty(shape, dtype=getattr(sys.modules["torch"], np.dtype(dtype).name))
+        cupy, gpuarray = sys.modules.get("cupy"), sys.modules.get("pycuda.gpuarray")
+        if cupy and isinstance(like, cupy.ndarray):
+            with like.device:
+                return cupy.empty(shape, dtype)
+        array = self.allocate(shape, dtype)
+        if gpuarray and isinstance(like, gpuarray.GPUArray):
+            return gpuarray.GPUArray(shape, dtype, base=array, gpudata=array.pointer)
+        return array
+
+    def upload(self, array: NDArray[Any]) -> DeviceArray:
+        array = np.asarray(array, order="C")
+        copy = self.allocate(array.shape, array.dtype)
+        if array.nbytes:
+            with self.current():
+                libcuda.copy_bytes(copy.pointer, array.ctypes.data, array.nbytes, self._uploads.handle)
+                self._uploads.synchronize()
+        return copy
+
+    def download(self, array: Any, stream: Any = None) -> NDArray[Any]:
+        found = array if isinstance(array, Operand) else look_at("the array", array)
+        if not found.nbytes:
+            return np.empty(found.shape, found.dtype)
+        # A strided array is fetched with its gaps.
+        steps = zip(found.shape, found.strides, strict=True) if found.strides else ()
+        reaches = [(size - 1) * stride for size, stride in steps]
+        before = -sum(reach for reach in reaches if reach < 0)
+        nbytes = sum(map(abs, reaches)) + found.dtype.itemsize if reaches else found.nbytes
+        memory = np.empty(nbytes, np.uint8)
+        with self.queue(stream, found) as queue:
+            handle = queue.joined
+        with self.current():
+            libcuda.copy_bytes(memory.ctypes.data, found.pointer - before, nbytes, handle)
+            libcuda.synchronize_stream(handle)
+        return np.ndarray(found.shape, found.dtype, memory, before, found.strides)
+
+    def copy(self, destination: Any, source: Any) -> None:
+        to, origin = look_at("the copy", destination), look_at("the source", source)
+        with self.queue(None, to, origin) as queue:
+            libcuda.copy_bytes(to.pointer, origin.pointer, to.nbytes, queue.handle)
+
+    def time(self, call: Callable[[], object], repeat: int) -> Timing:
+        """Queue the calls behind a spinning kernel, so that the device never waits for the host."""
+        gate, opened, start, end = self._stopwatch
+        self._round += 1
+        with self.queue(None) as queue:
+            queue.launch(gate, 1, 1, 0, opened.ctypes.data, _GATE_PATIENCE_CYCLES, self._round)
+            start.record()
+        try:
+            began = time.perf_counter()
+            for _ in range(repeat):
+                call()
+            host_seconds = time.perf_counter() - began
+            with self.current():
+                end.record()
+        finally:
+            opened[0] = self._round
+        with self.current():
+            milliseconds = end.synchronize().time_since(start)
+        return Timing(milliseconds / 1000 / repeat, host_seconds / repeat)
+
+    def synchronize(self) -> None:
+        with self.current():
+            self._memory.drain()
+
+    def describe(self) -> str:
+        return f"{self.name}, {self.model}, {self.target.arch}, {self.compiler.version}"
+
+    @cached_property
+    def _stopwatch(self) -> tuple[Any, NDArray[np.int32], Any, Any]:
+        gate = self.load(render("gate", "smm_gate", self.target), "Pqi")
+        with self.current():
+            # With unified addressing, a kernel reads page-locked memory at the host's address.
+            return gate, driver.pagelocked_zeros(1, np.int32), driver.Event(), driver.Event()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceError(FORK_MESSAGE)

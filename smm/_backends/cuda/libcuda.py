@@ -1,0 +1,86 @@
+"""The few driver calls that PyCUDA lacks: those on other libraries' streams and pointers."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+from smm._core.errors import DeviceError
+
+_library = ctypes.CDLL("libcuda.so.1")
+
+_NOT_READY = 600
+_POINTER_CONTEXT, _POINTER_MEMORY_TYPE, _POINTER_DEVICE_ORDINAL = 1, 2, 9
+_POINTER_ATTRIBUTES = (c_int * 3)(_POINTER_CONTEXT, _POINTER_MEMORY_TYPE, _POINTER_DEVICE_ORDINAL)
+_EVENT_DISABLE_TIMING = 2
+
+RELAXED_CAPTURE = 2
+
+
+def _function(name: str, *argtypes: Any) -> Callable[..., bool]:
+    """Return a driver function that raises on failure, and returns False for "not ready"."""
+    function = _library[name]
+    function.argtypes = argtypes
+
+    def call(*arguments: Any) -> bool:
+        status = function(*arguments)
+        if status and status != _NOT_READY:
+            text = c_char_p()
+            _library.cuGetErrorString(status, byref(text))
+            raise DeviceError(f"{name} failed: {(text.value or b'unknown error').decode()}")
+        return not status
+
+    return call
+
+
+record_event = _function("cuEventRecord", c_void_p, c_void_p)
+has_happened = _function("cuEventQuery", c_void_p)
+synchronize_stream = _function("cuStreamSynchronize", c_void_p)
+set_bytes = _function("cuMemsetD8Async", c_void_p, ctypes.c_ubyte, c_size_t, c_void_p)
+copy_bytes = _function("cuMemcpyAsync", c_void_p, c_void_p, c_size_t, c_void_p)
+_create_event = _function("cuEventCreate", c_void_p, c_uint)
+_wait_event = _function("cuStreamWaitEvent", c_void_p, c_void_p, c_uint)
+_is_capturing = _function("cuStreamIsCapturing", c_void_p, c_void_p)
+_exchange_capture_mode = _function("cuThreadExchangeStreamCaptureMode", c_void_p)
+_pointer_attributes = _function("cuPointerGetAttributes", c_uint, c_void_p, c_void_p, c_void_p)
+
+
+def create_event() -> int:
+    """Return an event that only orders work."""
+    event = c_void_p()
+    _create_event(byref(event), _EVENT_DISABLE_TIMING)
+    return event.value or 0
+
+
+def order_after(earlier: int, later: int, event: int) -> None:
+    """Make the stream `later` wait for what the stream `earlier` holds now."""
+    record_event(event, earlier)
+    _wait_event(later, event, 0)
+
+
+def is_capturing(stream: int) -> bool:
+    """Tell whether a stream's work goes into a CUDA graph."""
+    status = c_int()
+    _is_capturing(stream, byref(status))
+    return status.value != 0
+
+
+def exchange_capture_mode(mode: int) -> int:
+    """Set what this thread may do while a graph is being captured; return the setting before."""
+    value = c_int(mode)
+    _exchange_capture_mode(byref(value))
+    return value.value
+
+
+class PointerQuery:
+    """Asks whose memory a pointer is. Its buffers are reused, so it serves one thread at a time."""
+
+    def __init__(self) -> None:
+        self._values = c_void_p(), c_uint(), c_int()
+        self._places = (c_void_p * 3)(*map(ctypes.addressof, self._values))
+
+    def __call__(self, pointer: int) -> tuple[int | None, int | None]:
+        """Return the GPU, or None for unknown memory; and the context, if the memory has one."""
+        _pointer_attributes(3, _POINTER_ATTRIBUTES, self._places, pointer)
+        context, memory_type, ordinal = self._values
+        return ordinal.value if memory_type.value else None, context.value

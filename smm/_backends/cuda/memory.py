@@ -1,0 +1,70 @@
+"""Device memory that is never freed under a running kernel.
+
+Work on other streams keeps its buffers alive through `Streams.hold`. The default stream skips
+that, to keep launches cheap; instead, a dropped buffer waits for that stream before it is reused.
+"""
+
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from pycuda import driver, tools
+
+from smm._backends.cuda.streams import Streams
+
+# The driver's own allocations wait for the whole device, so small ones come from a pool.
+_LARGEST_POOLED = 16 * 2**20
+_MOST_IDLE_BYTES = 128 * 2**20
+
+
+class Buffer:
+    """An allocation. Any thread may drop it, with no context current."""
+
+    def __init__(self, allocation: Any, dropped: deque[Any]) -> None:
+        self.pointer = int(allocation)
+        self._allocation, self._dropped = allocation, dropped
+
+    def __del__(self) -> None:
+        self._dropped.append(self._allocation)
+
+
+class Memory:
+    """One GPU's allocator. Its context must be current."""
+
+    def __init__(self, streams: Streams) -> None:
+        self._streams = streams
+        self._pool = tools.DeviceMemoryPool()
+        self._dropped: deque[Any] = deque()
+        self._waiting: deque[tuple[Any, list[Any]]] = deque()
+
+    def allocate(self, nbytes: int) -> Buffer:
+        allocate = self._pool.allocate if nbytes <= _LARGEST_POOLED else driver.mem_alloc
+        with self._streams.lock:
+            # A capture allows no use of the default stream, and no waiting.
+            if not self._streams.is_capturing:
+                self.reclaim()
+                with suppress(driver.MemoryError):
+                    return Buffer(allocate(max(nbytes, 1)), self._dropped)
+                self.drain()
+                self._pool.free_held()
+            return Buffer(allocate(max(nbytes, 1)), self._dropped)
+
+    def drain(self) -> None:
+        """Wait for the device, and free all that nothing refers to."""
+        with self._streams.lock:
+            driver.Context.synchronize()
+            self._streams.release_finished()
+            self.reclaim()
+            driver.Context.synchronize()
+            self.reclaim()
+
+    def reclaim(self) -> None:
+        """Free the dropped buffers that the default stream has passed."""
+        if self._dropped:
+            allocations = [self._dropped.popleft() for _ in range(len(self._dropped))]
+            event = driver.Event(driver.event_flags.DISABLE_TIMING)
+            self._waiting.append((event.record(), allocations))
+        while self._waiting and self._waiting[0][0].query():
+            self._waiting.popleft()
+        if self._pool.managed_bytes - self._pool.active_bytes > _MOST_IDLE_BYTES:
+            self._pool.free_held()
