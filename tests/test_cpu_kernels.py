@@ -1,27 +1,31 @@
 """The generated C kernels give NumPy's answer in every element, and stay inside their arrays."""
 
-import ctypes
-import dataclasses
-import mmap
+import functools
 import platform
 
-import numpy as np
 import pytest
+from cases import (
+    AWKWARD_TRIPLETS,
+    assert_close,
+    between_guard_pages,
+    check,
+    check_dbcsr,
+    first_guess,
+    make_case,
+    multiply,
+    one_element_in,
+    reference,
+)
 
 from smm._backends.cpu import CpuBackend
 from smm._compilers import CCompiler
-from smm._core.arrays import operand
 from smm._core.problem import DTYPES, Triplet, dbcsr_problem, make_problem
 from smm._core.stacks import Runs
 from smm._kernels.family import Kernel, UnfitError
-from smm._kernels.host import round_up
 from smm._kernels.loops import Loops
 from smm._kernels.rendering import render_kernel
 from smm._kernels.targets import cpu_target, gpu_target
 from smm._kernels.vector import Vector
-
-RUNS = (1, 2, 3, 17)
-OPERAND_BLOCKS = 5
 
 SSE = cpu_target("x86-64", "")
 AVX = cpu_target("haswell", "__AVX__")
@@ -36,94 +40,11 @@ def backend():
     return CpuBackend()
 
 
-def first_guess(family, problem, target, **changes):
-    parameters = dataclasses.replace(family.guesses(problem, target)[0], **changes)
-    return Kernel(problem, target, parameters)
-
-
-def random_array(rng, shape, dtype):
-    values = rng.uniform(-1, 1, shape)
-    if np.dtype(dtype).kind == "c":
-        values = values + 1j * rng.uniform(-1, 1, shape)
-    return values.astype(dtype)
-
-
-def make_case(problem, runs):
-    """Return a, b, c and a shuffled stack that names the first and the last block of each.
-
-    Block 1 of c is never named.
-    """
-    rng = np.random.default_rng(0)
-    counts = OPERAND_BLOCKS, OPERAND_BLOCKS, len(runs) + 1
-    a, b, c = (
-        random_array(rng, (count, *shape), problem.dtype)
-        for count, shape in zip(counts, problem.block_shapes, strict=True)
-    )
-    stack = rng.integers(OPERAND_BLOCKS, size=(sum(runs), 3), dtype=np.int32)
-    stack[:, 2] = np.repeat(np.delete(np.arange(len(c)), 1), runs)
-    stack[0, :2], stack[-1, :2] = (0, OPERAND_BLOCKS - 1), (OPERAND_BLOCKS - 1, 0)
-    return a, b, c, rng.permutation(stack)
-
-
-def apply_op(blocks, op):
-    return {"N": blocks, "T": blocks.mT, "C": blocks.conj().mT}[op]
-
-
-def reference(problem, a, b, c, stack, alpha, beta):
-    """Compute in double precision. A kernel applies beta only to the blocks that are named."""
-    wide = np.promote_types(problem.dtype, np.float64)
-    a, b = apply_op(a.astype(wide), problem.op_a), apply_op(b.astype(wide), problem.op_b)
-    result, named = c.astype(wide), np.unique(stack[:, 2])
-    result[named] = beta * result[named] if beta else 0
-    for ia, ib, ic in stack:
-        result[ic] += alpha * a[ia] @ b[ib]
-    return result
-
-
-def multiply(backend, kernel, a, b, c, stack, alpha=1, beta=1):
-    product = backend.bind(kernel, Runs(stack))
-    product(operand("a", a), operand("b", b), operand("c", c, output=True), alpha, beta, None)
-    return c
-
-
-def assert_close(found, expected, terms, note=""):
-    """Allow for rounding in a sum of so many terms, but not for the loss of one of them."""
-    tolerance = 8 * np.finfo(found.dtype).eps * (terms + 4)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, err_msg=note)
-
-
-def check(backend, kernel, runs=RUNS, alpha=1, beta=1, place=np.copy):
-    """Compare a kernel with NumPy, on arrays that `place` has moved to memory of its choice."""
-    problem = kernel.problem
-    a, b, c, stack = make_case(problem, runs)
-    if beta == 0:
-        c.fill(np.nan)
-    expected = reference(problem, a, b, c, stack, alpha, beta)
-    found = multiply(backend, kernel, *map(place, (a, b, c, Runs(stack).entries)), alpha, beta)
-    assert_close(found, expected, max(runs) * problem.triplet.k, repr(kernel.parameters))
-
-
-def between_guard_pages(array, at_end):
-    """Copy an array to one end of a mapping whose neighbouring pages fault on any access."""
-    page, size = mmap.PAGESIZE, round_up(array.nbytes, mmap.PAGESIZE)
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    for guard in (memory, memory[-page:]):
-        address = ctypes.c_void_p(guard.ctypes.data)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    start = page + (size - array.nbytes if at_end else 0)
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-def check_guarded(backend, kernel, **options):
+def check_guarded(backend, kernel, check=check, **options):
     """Check with every array against a guard page: a stray access is a segmentation fault."""
-    check(backend, kernel, place=lambda array: between_guard_pages(array, True), **options)
-    check(backend, kernel, place=lambda array: between_guard_pages(array, False), **options)
-
-
-def one_element_in(array):
-    return np.concatenate([array.ravel()[:1], array.ravel()])[1:].reshape(array.shape)
+    for at_end in (False, True):
+        place = functools.partial(between_guard_pages, at_end=at_end)
+        check(backend, kernel, place=place, **options)
 
 
 @each_family
@@ -158,20 +79,7 @@ def test_operands_may_be_transposed_and_conjugated(backend, family, dtype, ops):
 
 
 @each_family
-@pytest.mark.parametrize(
-    "triplet",
-    [
-        (1, 1, 1),
-        (1, 1, 500),
-        (81, 9, 9),
-        (9, 81, 9),
-        (9, 9, 81),
-        (47, 37, 21),
-        (96, 96, 96),
-        (256, 16, 16),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("triplet", AWKWARD_TRIPLETS, ids=str)
 def test_ragged_and_large_blocks(backend, family, triplet):
     check_guarded(backend, first_guess(family, make_problem(triplet), backend.target))
 
@@ -215,30 +123,14 @@ def test_no_parameter_changes_the_answer(backend, size):
 @pytest.mark.parametrize("size", [5, 16])
 def test_views_that_start_one_element_into_a_buffer(backend, dtype, size):
     kernel = first_guess(Vector, make_problem((size, size, size), dtype), backend.target)
-    check(backend, kernel, place=one_element_in)
+    check(backend, kernel, place=one_element_in(backend))
 
 
 @each_family
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
 def test_dbcsr_offsets_name_column_major_blocks_anywhere(backend, family, dtype):
-    m, n, k = triplet = Triplet(5, 7, 3)
-    rng = np.random.default_rng(0)
-    a, b, c = (random_array(rng, 200, dtype) for _ in "abc")
-    stack = rng.integers(1, 150, (sum(RUNS), 3), dtype=np.int32)
-    stack[:, 2] = np.repeat([1, 40, 111, len(c) - m * n + 1], RUNS)
-    stack[0, :2], stack[-1, :2] = (1, len(b) - n * k + 1), (len(a) - m * k + 1, 1)
-
-    def block(buffer, offset, rows, columns):
-        return buffer[offset - 1 :][: rows * columns].reshape(columns, rows).T
-
-    expected = c.astype(np.promote_types(dtype, np.float64))
-    for ia, ib, ic in stack:
-        block(expected, ic, m, n)[...] += block(a, ia, m, k) @ block(b, ib, n, k).T
-
-    kernel = first_guess(family, dbcsr_problem(triplet, dtype), backend.target)
-    for at_end in (False, True):
-        arrays = (between_guard_pages(array, at_end) for array in (b, a, c))
-        assert_close(multiply(backend, kernel, *arrays, stack), expected, max(RUNS) * k)
+    kernel = first_guess(family, dbcsr_problem(Triplet(5, 7, 3), dtype), backend.target)
+    check_guarded(backend, kernel, check_dbcsr)
 
 
 @each_family
@@ -254,7 +146,7 @@ def test_a_long_run_gives_the_same_bits_on_any_number_of_threads(
     results = []
     for threads in (1, 2, 3, 8):
         monkeypatch.setenv("SMM_NUM_THREADS", str(threads))
-        results.append(multiply(backend, kernel, a, b, c.copy(), stack, 2, 0.5))
+        results.append(multiply(backend, kernel, a, b, c, stack, 2, 0.5))
     assert len({result.tobytes() for result in results}) == 1
     expected = reference(problem, a, b, c, stack, 2, 0.5)
     assert_close(results[0], expected, max(runs) * problem.triplet.k)

@@ -1,0 +1,94 @@
+// What a rendered kernel sees in place of CUDA and of the dialect's primitives. It includes
+// nothing, since the standard headers take longer to compile than a kernel.
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+
+struct Index {
+  unsigned x;
+};
+extern Index threadIdx, blockIdx, blockDim, gridDim;
+
+using SharedAddress = char*;
+
+namespace emulator {
+
+using Size = __SIZE_TYPE__;
+
+struct Kernel {
+  void (*call)();
+  int most_threads;
+};
+
+void check_access(const void* pointer, Size bytes, Size alignment, bool writes);
+void start_copy(char* to, const void* from, int bytes, bool exists);
+void finish_copies(unsigned pending);
+void read_argument(int index, int count, void* to, Size bytes);
+
+template <class Argument>
+Argument argument(int index, int count) {
+  Argument value;
+  read_argument(index, count, &value, sizeof value);
+  return value;
+}
+
+template <int... INDICES, class... Arguments>
+void call(void (*kernel)(Arguments...)) {
+  constexpr int COUNT = sizeof...(Arguments);
+  if constexpr (sizeof...(INDICES) < COUNT)
+    call<INDICES..., sizeof...(INDICES)>(kernel);
+  else
+    kernel(argument<Arguments>(INDICES, COUNT)...);
+}
+
+constexpr int most_threads(int threads = 1024, int /* blocks */ = 0) { return threads; }
+
+}  // namespace emulator
+
+int shuffle(int x, int from_lane);
+void* shared_memory();
+void sync_block();
+bool is_last_to_arrive(unsigned* ticket, int members, int lane);
+void commit_copies();
+void mma_8x8x4(double& c0, double& c1, double a, double b);
+void mma_16x8x4(double& c0, double& c1, double& c2, double& c3, double a0, double a1, double b);
+
+template <class Element>
+Element* settled(Element* pointer) {
+  return pointer;
+}
+
+inline void atomic_add_if(bool wanted, double* to, double x) {
+  if (wanted) *to += x;
+}
+inline void atomic_add_if(bool wanted, float* to, float x) {
+  if (wanted) *to += x;
+}
+
+template <class Real>
+void load_if(bool wanted, const void* from, Real& x) {
+  if (wanted) x = *static_cast<const Real*>(from);
+}
+
+template <class Real>
+void load_if(bool wanted, const void* from, Real& x, Real& y) {
+  if (!wanted) return;
+  emulator::check_access(from, 2 * sizeof(Real), 2 * sizeof(Real), false);
+  x = static_cast<const Real*>(from)[0];
+  y = static_cast<const Real*>(from)[1];
+}
+
+inline SharedAddress shared_address(void* pointer) { return static_cast<char*>(pointer); }
+
+template <int BYTES>
+void copy_async(SharedAddress to, const void* from, bool exists) {
+  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+  emulator::start_copy(to, from, BYTES, exists);
+}
+
+template <int PENDING>
+void await_copies() {
+  emulator::finish_copies(PENDING);
+}
