@@ -195,7 +195,9 @@ def _run(command: Sequence[str], remedy: str) -> str:
         raise CompileError(f"cannot run {command[0]}: {error.strerror}. {remedy}") from error
     if done.returncode:
         output = (done.stderr + done.stdout).strip()[:4000]
-        raise CompileError(f"{command[0]} failed with status {done.returncode}:\n{output}\n{remedy}")
+        raise CompileError(
+            f"{command[0]} failed with status {done.returncode}:\n{output}\n{remedy}"
+        )
     return done.stdout
 
 

@@ -34,6 +34,9 @@ class Product(ABC):
     ) -> None:
         """Start the product on checked arrays that are on the back end's device."""
 
+    def reserve(self, queue: Any) -> None:  # noqa: B027
+        """Do now whatever could fail in a call, before something else changes c."""
+
 
 class Backend(ABC):
     """One device."""
@@ -53,6 +56,10 @@ class Backend(ABC):
     @abstractmethod
     def bind(self, kernel: Kernel, runs: Runs) -> Product:
         """Compile and load a kernel, and prepare a stack for it."""
+
+    @abstractmethod
+    def bind_in_place(self, kernel: Kernel, entries: Operand) -> Product:
+        """Do the same for an atomic kernel and int32 entries in any order, on this device."""
 
     @abstractmethod
     def queue(self, stream: Any, *operands: Operand) -> AbstractContextManager[Any]:

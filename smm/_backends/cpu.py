@@ -1,12 +1,12 @@
 """The CPU back end: generated C, loaded with ctypes, which releases the GIL for each call."""
 
 import ctypes
+import functools
 import platform
 import re
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +41,13 @@ class CpuBackend(Backend):
 
     def __init__(self) -> None:
         self._functions: dict[str, Any] = {}
-        self.target = self.compiler.target
-        self.model = _processor_model()
+        self._compiler = CCompiler()
+        self.target = self._compiler.target
+        self.model = processor_model()
 
-    @cached_property
+    @property
     def compiler(self) -> CCompiler:
-        return CCompiler()
+        return self._compiler
 
     def load(self, source: Source) -> Any:
         """Return a source's function. It takes ctypes values, and its result is ignored."""
@@ -58,6 +59,9 @@ class CpuBackend(Backend):
 
     def bind(self, kernel: Kernel, runs: Runs) -> Product:
         return CpuProduct(self.load(render_kernel(kernel)), kernel, runs)
+
+    def bind_in_place(self, kernel: Kernel, entries: Operand) -> Product:
+        return self.bind(kernel, Runs(entries.array))
 
     def queue(self, stream: Any, *operands: Operand) -> AbstractContextManager[None]:
         if stream is not None:
@@ -133,6 +137,9 @@ class CpuProduct(Product):
         if kernel.problem.dbcsr and _blocks_overlap(runs, kernel):
             self._useful_threads = 1
 
+    def reserve(self, queue: Any) -> None:
+        thread_count()
+
     def __call__(
         self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, queue: Any
     ) -> None:
@@ -175,7 +182,9 @@ def _blocks_overlap(runs: Runs, kernel: Kernel) -> bool:
     return bool(np.any(np.diff(runs.entries[runs.bounds[:-1], 2]) < m * n))
 
 
-def _processor_model() -> str:
+@functools.cache
+def processor_model() -> str:
+    """Return the name that the processor's tuning table is kept under."""
     path = Path("/proc/cpuinfo")
     match = re.search(r"model name\s*: (.+)", path.read_text()) if path.exists() else None
     return match[1].strip() if match else platform.machine()

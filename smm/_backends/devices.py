@@ -11,7 +11,7 @@ from typing import Any
 
 from smm._backends.base import Backend
 from smm._backends.cpu import CpuBackend
-from smm._core.arrays import Operand
+from smm._core.arrays import Operand, is_device_array, look_at
 from smm._core.errors import CompileError, DeviceError, SmmTypeError, SmmValueError
 
 _NAME = re.compile(r"cpu|(cuda|hip)(?::([0-9]{1,4}))?")
@@ -51,6 +51,14 @@ def backend_for(device: Any, *operands: Operand) -> Backend:
         placed = next((each for each in operands if each.nbytes or each.ordinal is not None), None)
         ordinal = _cuda().ordinal_of(placed) if placed else 0
     return named_backend(f"cuda:{ordinal}")
+
+
+def on_host(name: str, array: Any, stream: Any = None) -> Any:
+    """Return host data as it is, and wait for a copy of a device array."""
+    if not is_device_array(array):
+        return array
+    found = look_at(name, array)
+    return backend_for(None, found).download(found, stream)
 
 
 def default_backend() -> Backend:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smm._backends.base import Backend, Product
-from smm._core.arrays import Operand
+from smm._core.arrays import Operand, look_at
 from smm._core.errors import SmmValueError
 from smm._core.stacks import Runs, longest_first
 from smm._kernels.device import DeviceLayout, DeviceParameters, TiledLayout, real_type
@@ -75,8 +75,12 @@ class GpuBackend(Backend, ABC):
         """Return a new array, aligned to 256 bytes."""
 
     def bind(self, kernel: Kernel, runs: Runs) -> Product:
-        schedule = DeterministicProduct if kernel.problem.deterministic else AtomicProduct
-        return schedule(self, kernel, runs)
+        if kernel.problem.deterministic:
+            return DeterministicProduct(self, kernel, runs)
+        return self.bind_in_place(kernel, look_at("stack", self.upload(runs.entries)))
+
+    def bind_in_place(self, kernel: Kernel, entries: Operand) -> Product:
+        return AtomicProduct(self, kernel, entries)
 
     def scale(self, c: Operand, beta: complex, queue: Queue) -> None:
         count = math.prod(c.shape)
@@ -132,33 +136,27 @@ class StackLauncher:
     def launch(self, queue: Queue, blocks: int, *arguments: Any) -> None:
         queue.launch(self._function, blocks, self._threads, self._shared_bytes, *arguments)
 
-    def add_entries(
-        self, queue: Queue, a: int, b: int, c: int, entries: int, count: int, alpha: complex
-    ) -> None:
-        """Launch an atomic kernel on `count` entries in any order. The arrays are pointers."""
-        chunk = self.task_entries(count)
-        tasks = ceil_div(count, chunk)
-        arguments = a, b, c, entries, self.scalar(alpha), count, chunk, tasks
-        self.launch(queue, self.thread_blocks(tasks), *arguments)
-
 
 class AtomicProduct(Product):
     """Warps take equal chunks of the stack, and add to c whenever its block changes."""
 
     scales_named_blocks = False
 
-    def __init__(self, backend: GpuBackend, kernel: Kernel, runs: Runs) -> None:
-        self._launcher = StackLauncher(backend, kernel)
-        self._entries = backend.upload(runs.entries)
+    def __init__(self, backend: GpuBackend, kernel: Kernel, entries: Operand) -> None:
+        self._launcher, self._entries = StackLauncher(backend, kernel), entries
+        self._count = math.prod(entries.shape) // 3
+        self._chunk = self._launcher.task_entries(self._count)
+        self._tasks = ceil_div(self._count, self._chunk)
+        self._blocks = self._launcher.thread_blocks(self._tasks)
 
     def __call__(
         self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, queue: Queue
     ) -> None:
-        entries = self._entries
-        queue.hold(entries)
-        self._launcher.add_entries(
-            queue, a.pointer, b.pointer, c.pointer, entries.pointer, entries.shape[0], alpha
-        )
+        queue.hold(self)
+        self._launcher.launch(
+            queue, self._blocks, a.pointer, b.pointer, c.pointer, self._entries.pointer,
+            self._launcher.scalar(alpha), self._count, self._chunk, self._tasks,
+        )  # fmt: skip
 
 
 class DeterministicProduct(Product):
@@ -189,6 +187,9 @@ class DeterministicProduct(Product):
             launcher.scalar(alpha), launcher.scalar(beta), self._segments.pointer,
             tickets + self._ticket_bytes, tickets, self._tasks,
         )  # fmt: skip
+
+    def reserve(self, queue: Queue) -> None:
+        self._scratch_for(queue)
 
     def _scratch_for(self, queue: Queue) -> int:
         """Return the tickets, which the partial sums follow. Streams must not share them."""

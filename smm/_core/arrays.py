@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smm._core.errors import SmmTypeError, SmmValueError
+from smm._core.problem import check_dtype
 
 DEFAULT_STREAM = 1
 """CUDA's handle for the legacy default stream. The handle 0 means the same."""
@@ -88,6 +89,18 @@ def check_apart(output: Operand, *inputs: Operand) -> None:
             )
 
 
+def common_dtype(first: Operand, *others: Operand) -> str:
+    """Return the name of the dtype that the arrays of a product share."""
+    name = check_dtype(f"the dtype of {first.name}", first.dtype)
+    for other in others:
+        if other.dtype != first.dtype:
+            raise SmmTypeError(
+                f"{other.name} has dtype {other.dtype} but {first.name} has {name}; convert them "
+                "to one dtype"
+            )
+    return name
+
+
 def stream_handle(stream: Any) -> int:
     """Return the handle of an integer, or of a PyCUDA, CuPy or PyTorch stream."""
     handle = stream
@@ -165,7 +178,9 @@ def _look_at_tensor(name: str, tensor: Any) -> Operand:
     dtype = _TENSOR_DTYPES.get(tensor.dtype)
     if dtype is None:
         try:
-            dtype = _TENSOR_DTYPES[tensor.dtype] = np.dtype(str(tensor.dtype).removeprefix("torch."))
+            dtype = _TENSOR_DTYPES[tensor.dtype] = np.dtype(
+                str(tensor.dtype).removeprefix("torch.")
+            )
         except TypeError:
             raise SmmTypeError(f"{name} has dtype {tensor.dtype}; pass {name}.float()") from None
     strides = None if tensor.is_contiguous() else tuple(s * dtype.itemsize for s in tensor.stride())

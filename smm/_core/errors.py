@@ -1,5 +1,8 @@
 """The errors that smm raises. Each message names what was found and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SmmError(Exception):
     """The base of every error that smm raises."""
@@ -27,3 +30,16 @@ class CompileError(SmmError, RuntimeError):
 
 class DeviceError(SmmError, RuntimeError):
     """A device is missing or unusable, or its driver reported a failure."""
+
+
+@contextmanager
+def host_memory() -> Iterator[None]:
+    """Report a failed allocation on the host as an `SmmError`."""
+    try:
+        yield
+    except MemoryError as error:
+        if isinstance(error, SmmError):
+            raise
+        raise SmmMemoryError(
+            f"the host is out of memory ({error}); free some arrays, or split the work"
+        ) from error

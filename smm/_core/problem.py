@@ -1,5 +1,6 @@
 """What a stack kernel is specialised for."""
 
+import numbers
 import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -41,8 +42,12 @@ class Problem:
         return "deterministic" if self.deterministic else "atomic"
 
     @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.dtype)
+
+    @property
     def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
+        return self.numpy_dtype.itemsize
 
     @property
     def is_complex(self) -> bool:
@@ -92,10 +97,12 @@ def check_dtype(name: str, dtype: Any, allowed: tuple[str, ...] = DTYPES) -> str
     except (TypeError, ValueError):
         raise SmmTypeError(f"{name} is {dtype!r}; {remedy}") from None
     if not found.isnative:
-        raise SmmTypeError(f"{name} is {found.str}, byte-swapped; convert with astype({found.name!r})")
+        raise SmmTypeError(
+            f"{name} is {found.str}, byte-swapped; convert with astype({found.name!r})"
+        )
     if found.name not in allowed:
         raise SmmTypeError(f"{name} is {found.name}; {remedy}")
-    return found.name
+    return str(found.name)
 
 
 def check_op(name: str, op: Any) -> str:
@@ -110,6 +117,23 @@ def check_switch(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise SmmTypeError(f"{name} is {value!r}; pass True or False")
     return bool(value)
+
+
+def check_scalar(name: str, value: Any, is_complex: bool) -> complex:
+    """Return alpha or beta as a Python number, which is real unless the blocks are complex."""
+    if type(value) is float:
+        return value
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if type(value) is not int and not isinstance(value, numbers.Complex):
+        raise SmmTypeError(f"{name} is a {type(value).__name__}; pass a number on the host")
+    try:
+        number = complex(value)
+    except OverflowError:
+        raise SmmValueError(f"{name} is too large for a float; pass a smaller number") from None
+    if number.imag and not is_complex:
+        raise SmmTypeError(f"{name} is {value}, but the blocks are real; pass complex blocks")
+    return number if is_complex else number.real
 
 
 def make_problem(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError
-from smm._core.limits import MAX_ENTRIES
+from smm._core.limits import MAX_ENTRIES, MAX_INDEX
 
 Indices = NDArray[np.int32]
 
@@ -57,6 +57,17 @@ def checked_entries(stack: Any, block_counts: Sequence[int]) -> Indices:
     for column, (name, count) in enumerate(zip("abc", block_counts, strict=True)):
         place = f"stack[{{}}, {column}]"
         check_range(place, entries[:, column], 0, count - 1, f"{name} has {count} blocks")
+    return np.array(entries, dtype=np.int32, order="C")
+
+
+def checked_offsets(stack: Any, extents: Sequence[tuple[str, int, int]]) -> Indices:
+    """Do the same for one-based offsets, given each buffer's name, length and block size."""
+    entries = as_integers("stack", stack, (0, 3))
+    check_stack_form("stack", entries.shape, entries.dtype)
+    for column, (name, length, size) in enumerate(extents):
+        meaning = f"offsets are one-based, {name} has {length} elements and its blocks {size}"
+        last = min(length - size + 1, MAX_INDEX)
+        check_range(f"stack[{{}}, {column}]", entries[:, column], 1, last, meaning)
     return np.array(entries, dtype=np.int32, order="C")
 
 

@@ -15,7 +15,7 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 
 def split_evenly(total: int, most: int) -> tuple[int, int]:
-    """Cover `total` with the fewest pieces of at most `most`; return their number and least size."""
+    """Cover `total` with the fewest pieces of at most `most`; return how many, and how large."""
     pieces = ceil_div(total, most)
     return pieces, ceil_div(total, pieces)
 

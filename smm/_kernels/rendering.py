@@ -48,7 +48,9 @@ def kernel_stem(problem: Problem) -> str:
 def _render_kernel(family: str, problem: Problem, target: Target, layout: Layout) -> Source:
     # The digest tells a problem's candidates apart when they share one binary.
     digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:6]
-    return render(family, f"{kernel_stem(problem)}_{digest}", target, problem=problem, layout=layout)
+    return render(
+        family, f"{kernel_stem(problem)}_{digest}", target, problem=problem, layout=layout
+    )
 
 
 @functools.cache

@@ -71,4 +71,6 @@ def cpu_target(arch: str, macros: str) -> Target:
         return Target("c", arch, vector_bytes=64, vector_registers=32)
     if "__AVX__" in macros:
         return Target("c", arch, vector_bytes=32, vector_registers=16)
-    return Target("c", arch, vector_bytes=16, vector_registers=32 if "__aarch64__" in macros else 16)
+    return Target(
+        "c", arch, vector_bytes=16, vector_registers=32 if "__aarch64__" in macros else 16
+    )

@@ -72,7 +72,9 @@ def read_table(path: Path) -> Table:
     except _NewerError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else getattr(error, "msg", error)
+        cause = (
+            f"{error} is missing" if isinstance(error, KeyError) else getattr(error, "msg", error)
+        )
         raise SmmValueError(
             f"the tuning table {path} is damaged at line {number}: {cause}; mend or delete that "
             "line, or move the file away"

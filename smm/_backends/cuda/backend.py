@@ -140,7 +140,9 @@ class CudaBackend(GpuBackend):
         copy = self.allocate(array.shape, array.dtype)
         if array.nbytes:
             with self.current():
-                libcuda.copy_bytes(copy.pointer, array.ctypes.data, array.nbytes, self._uploads.handle)
+                libcuda.copy_bytes(
+                    copy.pointer, array.ctypes.data, array.nbytes, self._uploads.handle
+                )
                 self._uploads.synchronize()
         return copy
 
