@@ -136,7 +136,7 @@ class Staged(DeviceParameters):
                     cost = _cost(problem, tile, down, across)
                     choice = cost, rows, columns, down.warps, across.warps
                     best[warps] = min(best.get(warps, choice), choice)
-        return [cls(16, engine.name, *shape, 16, 3) for _, *shape in sorted(best.values())[:3]]  # type: ignore[call-arg, arg-type]
+        return [cls(16, engine.name, *choice[1:], 16, 3) for choice in sorted(best.values())[:3]]
 
     def _pipelines(self, problem: Problem, target: Target) -> list[Self]:
         """Return the depths and stages that fit this tiling, the usual winners first."""
@@ -197,10 +197,8 @@ def _panel(
     stored_pitch = k if k_along_lines else size
 
     # An odd multiple of what a warp reads from one line puts the lines it reads in different banks.
-    if engine.name == "mma":
-        unit = 4 if k_along_lines else 32 // itemsize
-    else:
-        unit = 16 // itemsize
+    mma_unit = 4 if k_along_lines else 32 // itemsize
+    unit = mma_unit if engine.name == "mma" else 16 // itemsize
     pitch = (ceil_div(kept_width, unit) | 1) * unit
     copy_bytes = next(each for each in (16, 8, 4) if stored_pitch * itemsize % each == 0)
     return Panel(
