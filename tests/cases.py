@@ -115,8 +115,10 @@ def multiply(backend, kernel, a, b, c, stack, alpha=1, beta=1, place=None):
 
 def assert_close(found, expected, terms, note=""):
     """Allow for rounding in a sum of so many terms, but not for the loss of one of them."""
-    tolerance = 8 * np.finfo(found.dtype).eps * (terms + 4)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, err_msg=note)
+    eps = float(np.finfo(found.dtype).eps)
+    # A long run repeats a few products, so its sum grows, and each rounding with it.
+    relative, absolute = eps * terms**0.5, 8 * eps * (terms + 4)
+    np.testing.assert_allclose(found, expected, rtol=relative, atol=absolute, err_msg=note)
 
 
 def check(backend, kernel, runs=RUNS, alpha=1, beta=1, place=None):

@@ -48,12 +48,12 @@ class _Launch(ctypes.Structure):
 class EmulatedBackend(GpuBackend):
     """A GPU of any architecture. Everything it starts has finished when the call returns."""
 
-    name = "cuda:0"
     model = "emulator"
 
     def __init__(self, arch="sm_90", *, multiprocessors=1, seed=0):
         super().__init__()
         self.target = gpu_target("hip" if arch.startswith("gfx") else "cuda", arch)
+        self.name = f"{self.target.platform}:0"
         self.multiprocessors = multiprocessors
         self.seed = seed
         """Shuffles the order in which thread blocks and warps run. With 0 they run in order."""

@@ -1,0 +1,67 @@
+"""The vendors' compilers accept the GPU kernels, primitives included. No GPU is needed."""
+
+import itertools
+
+import pytest
+
+from smm._compilers import compiler_for
+from smm._core.errors import CompileError
+from smm._core.problem import DTYPES, Triplet, dbcsr_problem, make_problem
+from smm._kernels.device import real_type
+from smm._kernels.direct import Direct
+from smm._kernels.engines import usable_engines
+from smm._kernels.family import Kernel
+from smm._kernels.naive import Naive
+from smm._kernels.rendering import render, render_kernel
+from smm._kernels.staged import Staged
+from smm._kernels.targets import gpu_target
+
+TARGETS = [
+    *(gpu_target("cuda", arch) for arch in ("sm_75", "sm_80", "sm_90")),
+    gpu_target("hip", "gfx90a"),
+]
+# Three fragments of rows take both mma instructions. Lines of odd and even length take every copy.
+TRIPLET = Triplet(20, 6, 7)
+
+
+@pytest.fixture(params=TARGETS, ids=lambda target: target.arch)
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def compiler(target):
+    try:
+        return compiler_for(target)
+    except CompileError as error:
+        pytest.skip(str(error))
+
+
+def sample_kernels(target):
+    """Yield each family in each dtype under each schedule, and in DBCSR's layout."""
+    problems = [
+        make_problem(TRIPLET, dtype, *("NN" if deterministic else "CT"), deterministic)
+        for dtype, deterministic in itertools.product(DTYPES, (True, False))
+    ]
+    for problem in [*problems, dbcsr_problem(TRIPLET, "float64")]:
+        # The schedules share out the engines between them.
+        engine = usable_engines(problem, target)[0 if problem.deterministic else -1].name
+        for family in (Direct, Staged):
+            guesses = (each for each in family.guesses(problem, target) if each.engine == engine)
+            yield Kernel(problem, target, next(guesses))
+        if not problem.deterministic:
+            yield Kernel(problem, target, *Naive.guesses(problem, target))
+
+
+def helper_sources(target):
+    yield render("gate", "smm_gate", target)
+    for dtype in DTYPES:
+        problem = make_problem(TRIPLET, dtype)
+        values = {"is_complex": problem.is_complex, "real": real_type(problem.is_double)}
+        yield render("scale", f"smm_scale_{dtype}", target, **values)
+
+
+def test_every_kind_of_kernel_compiles(compiler, target):
+    sources = [*map(render_kernel, sample_kernels(target)), *helper_sources(target)]
+    binary = compiler.compile("\n".join(source.text for source in sources))
+    assert not [source.name for source in sources if source.name.encode() not in binary]
