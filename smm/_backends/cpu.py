@@ -31,6 +31,7 @@ _WORK_PER_SEGMENT = 1_000_000
 _MOST_PARTS = 256
 _LEAST_SEGMENT = 32
 _CLAIMS_PER_THREAD = 16
+_COPY_BYTES_PER_THREAD = 2**20
 
 
 class CpuBackend(Backend):
@@ -88,7 +89,19 @@ class CpuBackend(Backend):
         return array.reshape(-1)[start : start + int(np.prod(shape))].reshape(shape)
 
     def copy(self, destination: Any, source: Any) -> None:
-        np.copyto(destination, source)
+        """Give each thread one long part, which is what the C library copies fastest."""
+        threads = min(thread_count(), destination.nbytes // _COPY_BYTES_PER_THREAD)
+        if threads < 2 or not (destination.flags.c_contiguous and source.flags.c_contiguous):
+            np.copyto(destination, source)
+            return
+        to, origin = (np.array_split(each.reshape(-1), threads) for each in (destination, source))
+        parts = iter(list(zip(to, origin, strict=True)))
+
+        def work() -> None:
+            for part in parts:
+                np.copyto(*part)
+
+        run_on_threads(work, threads)
 
     def time(self, call: Callable[[], object], repeat: int) -> Timing:
         start = time.perf_counter()
