@@ -2,12 +2,14 @@
 
 import ctypes
 import functools
+import math
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import tempfile
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,16 +43,19 @@ class Compiler(ABC):
         """Return a binary that holds the source's kernel, from the cache if it is there."""
         return cache.load(self._key(source)) or self._compile_and_store([source])
 
-    def build_ahead(self, sources: Sequence[str]) -> None:
-        """Fill the cache on all cores. A failure is left for `build` to report."""
+    def build_ahead(self, sources: Sequence[str], deadline: float = math.inf) -> None:
+        """Fill the cache on all cores, until a `time.monotonic`. `build` reports any failure."""
         missing = [source for source in dict.fromkeys(sources) if not cache.load(self._key(source))]
-        calls = max(ceil_div(len(missing), self.bundle), min(len(missing), core_count()))
-        with ThreadPoolExecutor(core_count()) as pool:
-            list(pool.map(self._try_bundle, [missing[call::calls] for call in range(calls)]))
+        # Whole waves of calls, so that no core idles through the last one.
+        calls = min(len(missing), ceil_div(len(missing), self.bundle * core_count()) * core_count())
 
-    def _try_bundle(self, sources: Sequence[str]) -> None:
-        with suppress(CompileError):
-            self._compile_and_store(sources)
+        def try_bundle(call: int) -> None:
+            if time.monotonic() < deadline:
+                with suppress(CompileError):
+                    self._compile_and_store(missing[call::calls])
+
+        with ThreadPoolExecutor(core_count()) as pool:
+            list(pool.map(try_bundle, range(calls)))
 
     def _compile_and_store(self, sources: Sequence[str]) -> bytes:
         binary = self.compile("\n".join(sources))

@@ -44,9 +44,7 @@ class StackPlan:
         kernel, problem = choice.kernel, choice.kernel.problem
         self._backend, self._is_complex = backend, problem.is_complex
         self._dtype = problem.numpy_dtype
-        self._shapes = tuple(
-            (count, *shape) for count, shape in zip(block_counts, problem.block_shapes, strict=True)
-        )
+        self._shapes = problem.array_shapes(block_counts)
         self._product, self._fuses_beta = None, False
         if len(runs):
             parameters = kernel.parameters.for_runs(len(runs.entries) / len(runs))

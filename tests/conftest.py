@@ -1,8 +1,14 @@
 """Every test runs apart from the user's cache, tuning tables and settings."""
 
 import os
+import shutil
+from types import SimpleNamespace
 
 import pytest
+from emulator import EmulatedBackend
+
+import smm
+from smm._backends import devices
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,3 +22,40 @@ def _own_environment(tmp_path_factory):
         patch.delenv("SMM_DEVICE", raising=False)
         patch.delenv("SMM_NUM_THREADS", raising=False)
         yield
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    """The real GPU. `$SMM_TEST_GPU` turns its absence from a skip into a failure."""
+    try:
+        return devices.named_backend("cuda")
+    except smm.DeviceError as error:
+        if os.environ.get("SMM_TEST_GPU"):
+            raise
+        pytest.skip(f"needs a GPU: {error}")
+
+
+@pytest.fixture(scope="session")
+def _emulator():
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    return EmulatedBackend()
+
+
+@pytest.fixture
+def emulated(_emulator, monkeypatch):
+    """The emulator, standing in for cuda:0 behind the public functions."""
+    monkeypatch.setitem(devices._opened, "cuda:0", _emulator)
+    monkeypatch.setattr(devices, "_cuda", lambda: SimpleNamespace(ordinal_of=lambda operand: 0))
+    return _emulator
+
+
+@pytest.fixture
+def cpu():
+    return devices.named_backend("cpu")
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    """Each back end. The public functions work on arrays from its `upload`."""
+    return request.getfixturevalue(request.param)

@@ -57,14 +57,18 @@ def on_host(name: str, array: Any, stream: Any = None) -> Any:
     """Return host data as it is, and wait for a copy of a device array."""
     if not is_device_array(array):
         return array
-    found = look_at(name, array)
-    return backend_for(None, found).download(found, stream)
+    return backend_for(None, look_at(name, array)).download(array, stream)
 
 
 def default_backend() -> Backend:
     """Return the back end for `$SMM_DEVICE`, else for the GPU, else for the CPU."""
     setting = os.environ.get("SMM_DEVICE", "").strip()
     return named_backend(setting or _best_device(), "SMM_DEVICE")
+
+
+def chosen_backend(device: str | None) -> Backend:
+    """Return the back end for a `device` that may be left to the default."""
+    return default_backend() if device is None else named_backend(device)
 
 
 def synchronize() -> None:

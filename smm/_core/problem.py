@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from smm._core.errors import SmmTypeError, SmmValueError
 from smm._core.limits import MAX_DIMENSION
 
 DTYPES = ("float64", "float32", "complex128", "complex64")
+BLAS_LETTERS = dict(zip(DTYPES, "dszc", strict=True))
 OPS = ("N", "T", "C")
 
 
@@ -66,6 +68,35 @@ class Problem:
             (k, n) if self.op_b == "N" else (n, k),
             (m, n),
         )
+
+    @property
+    def block_sizes(self) -> tuple[int, int, int]:
+        """The elements in a block of a, b and c."""
+        m, n, k = self.triplet
+        return m * k, k * n, m * n
+
+    def array_shapes(self, block_counts: Sequence[int]) -> tuple[tuple[int, int, int], ...]:
+        """Return the shapes of a, b and c when they hold so many blocks."""
+        pairs = zip(block_counts, self.block_shapes, strict=True)
+        return tuple((count, *shape) for count, shape in pairs)
+
+    @property
+    def users_triplet(self) -> Triplet:
+        """The triplet as it was asked for; see `dbcsr_problem`."""
+        m, n, k = self.triplet
+        return Triplet(n, m, k) if self.dbcsr else self.triplet
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """The problem in a user's terms, for reports and manifests."""
+        return {
+            **self.users_triplet._asdict(),
+            "dtype": self.dtype,
+            "op_a": "N" if self.dbcsr else self.op_a,
+            "op_b": "T" if self.dbcsr else self.op_b,
+            "schedule": self.schedule,
+            "layout": "dbcsr" if self.dbcsr else "native",
+        }
 
     @property
     def flops(self) -> int:

@@ -52,7 +52,7 @@ def from_settings(settings: Mapping[str, Any], problem: Problem, target: Target)
     """Return the kernel for stored settings, or None if they are retired or do not fit."""
     for family in families(problem, target):
         if family.family == settings.get("family"):
-            steps = {field.name: field.metadata["steps"] for field in dataclasses.fields(family)}
+            steps = family.knobs()
             if settings.keys() - {"family"} != steps.keys():
                 return None
             if all(settings[name] in allowed for name, allowed in steps.items()):

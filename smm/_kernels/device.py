@@ -40,6 +40,11 @@ class DeviceLayout(Layout):
     def warps_per_task(self) -> int:
         return self.tiles * self.slices
 
+    @property
+    def geometry(self) -> dict[str, int]:
+        names = "threads", "warps", "warps_per_task", "shared_bytes", "tiles"
+        return {name: getattr(self, name) for name in names}
+
     def thread_blocks(self, tasks: int) -> int:
         return ceil_div(tasks * self.warps_per_task, self.warps)
 
@@ -57,6 +62,10 @@ class TiledLayout(DeviceLayout):
     def partial_bytes(self) -> int:
         """Scratch memory for one tile of one part of a long run."""
         return self.tile.sums * self.warp * self.tile.engine.value_bytes
+
+    @property
+    def geometry(self) -> dict[str, int]:
+        return {**super().geometry, "partial_bytes": self.partial_bytes}
 
     @property
     def parts_at_once(self) -> int:
@@ -87,12 +96,10 @@ def tiled_fields(
 class DeviceParameters(Parameters):
     """The parameters of a GPU family."""
 
+    launch_knobs = ("chunk",)
+
     chunk: int
     """The entries that a warp takes, when the stack is of a usual length."""
-
-    @property
-    def launch_settings(self) -> tuple[int, ...]:
-        return (self.chunk,)
 
     def task_entries(self, layout: DeviceLayout, entries: int, multiprocessors: int) -> int:
         """Return the most entries in a task.

@@ -30,8 +30,13 @@ class UnfitError(Exception):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(ABC):
     """Every number that a template needs beyond the problem. Equal layouts give equal code."""
+
+    @property
+    @abstractmethod
+    def geometry(self) -> dict[str, int]:
+        """What someone who calls the kernel without smm must know."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class Parameters(ABC):
 
     family: ClassVar[str]
     """The family's name in tables, and the stem of its template."""
+    launch_knobs: ClassVar[tuple[str, ...]] = ()
+    """The parameters that change how a kernel is launched, but not its code."""
 
     @abstractmethod
     def layout(self, problem: Problem, target: Target) -> Layout:
@@ -54,23 +61,23 @@ class Parameters(ABC):
         """Return these parameters adjusted to a stack whose runs have this mean length."""
         return self
 
-    def neighbours(self, problem: Problem, target: Target) -> Iterator[Self]:
-        """Yield the nearest settings that run differently, in each direction of each knob."""
-        here = Kernel(problem, target, self).behaviour
-        for field in dataclasses.fields(self):
-            steps = field.metadata["steps"]
-            place = steps.index(getattr(self, field.name))
-            for direction in (steps[place + 1 :], steps[:place][::-1]):
-                moved = (dataclasses.replace(self, **{field.name: step}) for step in direction)
-                kernels = (Kernel.if_fit(problem, target, other) for other in moved)
-                nearest = next((k for k in kernels if k and k.behaviour != here), None)
-                if nearest:
-                    yield nearest.parameters  # type: ignore[misc]
+    @classmethod
+    def knobs(cls) -> dict[str, tuple[Any, ...]]:
+        """Return the values that each parameter may take."""
+        return {field.name: field.metadata["steps"] for field in dataclasses.fields(cls)}
 
-    @property
-    def launch_settings(self) -> tuple[int, ...]:
-        """The parameters that change how a kernel is launched, but not its code."""
-        return ()
+    def neighbours(self, problem: Problem, target: Target) -> Iterator[Self]:
+        """Yield the nearest settings that give other code, in each direction of each knob."""
+        here = self.layout(problem, target)
+        for name, steps in self.knobs().items():
+            place = steps.index(getattr(self, name))
+            for direction in (steps[place + 1 :], steps[:place][::-1]):
+                for step in () if name in self.launch_knobs else direction:
+                    other = dataclasses.replace(self, **{name: step})
+                    kernel = Kernel.if_fit(problem, target, other)
+                    if kernel and kernel.layout != here:
+                        yield other
+                        break
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,17 @@ class Kernel:
         except UnfitError:
             return None
 
+    def relaunches(self, reach: int) -> Iterator["Kernel"]:
+        """Yield this code under the launch settings up to `reach` steps away."""
+        for name, steps in self.parameters.knobs().items():
+            if name in self.parameters.launch_knobs:
+                place = steps.index(getattr(self.parameters, name))
+                for step in steps[max(0, place - reach) : place + reach + 1]:
+                    parameters = dataclasses.replace(self.parameters, **{name: step})
+                    yield dataclasses.replace(self, parameters=parameters)
+
     @property
     def behaviour(self) -> tuple[Layout, tuple[int, ...]]:
         """Equal for two kernels of one problem exactly when they run alike."""
-        return self.layout, self.parameters.launch_settings
+        parameters = self.parameters
+        return self.layout, tuple(getattr(parameters, name) for name in parameters.launch_knobs)

@@ -21,3 +21,8 @@ class HostLayout(Layout):
     """Scratch memory for one tile of one part of a long run."""
     workspace_bytes: int
     """Scratch memory for each thread. The kernel aligns it as it needs."""
+
+    @property
+    def geometry(self) -> dict[str, int]:
+        names = "tiles", "partial_bytes", "workspace_bytes"
+        return {name: getattr(self, name) for name in names}

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from smm._core.files import DATA_ROOT
-from smm._core.problem import Problem
+from smm._core.problem import BLAS_LETTERS, Problem
 from smm._kernels.family import Kernel, Layout
 from smm._kernels.targets import Target
 
 if TYPE_CHECKING:
     import jinja2
-
-_LETTERS = {"float64": "d", "float32": "s", "complex128": "z", "complex64": "c"}
 
 
 @dataclass(frozen=True)
@@ -38,9 +36,9 @@ def render(template: str, name: str, target: Target, **values: Any) -> Source:
 
 def kernel_stem(problem: Problem) -> str:
     """Return a name for a problem, such as smm_d_23x23x23_nn_atomic."""
-    triplet, letter = problem.triplet, _LETTERS[problem.dtype]
+    triplet, letter = problem.users_triplet, BLAS_LETTERS[problem.dtype]
     if problem.dbcsr:
-        return f"smm_{letter}_{triplet.n}x{triplet.m}x{triplet.k}_dbcsr"
+        return f"smm_{letter}_{triplet}_dbcsr"
     return f"smm_{letter}_{triplet}_{problem.op_a}{problem.op_b}_{problem.schedule}".lower()
 
 

@@ -147,7 +147,7 @@ class CudaBackend(GpuBackend):
         return copy
 
     def download(self, array: Any, stream: Any = None) -> NDArray[Any]:
-        found = array if isinstance(array, Operand) else look_at("the array", array)
+        found = look_at("the array", array)
         if not found.nbytes:
             return np.empty(found.shape, found.dtype)
         # A strided array is fetched with its gaps.

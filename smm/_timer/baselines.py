@@ -1,0 +1,79 @@
+"""Other ways to do a trial's product, which the timer shows beside smm's."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from smm._backends.base import Backend
+from smm._core.errors import SmmError
+from smm._kernels.catalogue import naive_kernel
+from smm._timer.blas import Cublas, HostBlas
+from smm._timer.sweep import Baseline
+from smm._timer.trials import Contender, Trial
+from smm._tuning.choice import Choice
+
+
+class Opened(NamedTuple):
+    baseline: Baseline
+    about: str
+    """What is inside its figure."""
+
+
+def require(module: str, package: str, purpose: str) -> ModuleType:
+    """Import an optional package, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SmmError(f"{purpose} needs {package} ({error}): pip install {package}") from error
+
+
+def _open_naive(backend: Backend) -> Opened:
+    def naive(trial: Trial) -> Contender:
+        problem = dataclasses.replace(trial.problem, dbcsr=False)
+        return trial.planned(Choice(naive_kernel(problem, backend.target), "predicted"))
+
+    how = "plain loops" if backend.is_host else "one thread"
+    return Opened(naive, f"{how} for each element; the summation into C is inside the figure")
+
+
+def _open_blas(backend: Backend) -> Opened:
+    if backend.is_host:
+        about = "SciPy's BLAS, a GEMM for each entry; the summation into C is inside the figure"
+        return Opened(HostBlas(), about)
+    pathfinder = require("cuda.pathfinder", "cuda-pathfinder", "the blas baseline")
+    return Opened(
+        Cublas(backend, pathfinder),
+        "cuBLAS's batched GEMM; the summation into C is left out, except in the plain GEMM that "
+        "serves one entry",
+    )
+
+
+def _open_torch(backend: Backend) -> Opened:
+    torch = require("torch", "torch", "the torch baseline")
+    if not (backend.is_host or torch.cuda.is_available()):
+        raise SmmError("this PyTorch cannot use the GPU; install a build for CUDA")
+    about = "gather, bmm and index_add_; the summation into C is inside the figure"
+    return Opened(partial(_torch, torch), about)
+
+
+def _torch(torch: Any, trial: Trial) -> Contender:
+    tensor = partial(torch.as_tensor, device=trial.backend.name)
+    a, b, c = map(tensor, (trial.a, trial.b, trial.c))
+    ia, ib, ic = (tensor(column.astype("int64")) for column in trial.workload.stack.T)
+
+    def gather(blocks: Any, indices: Any, op: str) -> Any:
+        gathered = blocks.index_select(0, indices)
+        return gathered if op == "N" else gathered.mT if op == "T" else gathered.mH
+
+    op_a, op_b = trial.problem.op_a, trial.problem.op_b
+    return Contender(lambda: c.index_add_(0, ic, gather(a, ia, op_a).bmm(gather(b, ib, op_b))))
+
+
+BASELINES: dict[str, Callable[[Backend], Opened]] = {
+    "naive": _open_naive,
+    "blas": _open_blas,
+    "torch": _open_torch,
+}

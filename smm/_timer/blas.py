@@ -1,0 +1,107 @@
+"""BLAS as a baseline. It is column-major, so it computes C^T += B^T A^T on smm's blocks."""
+
+import ctypes
+from ctypes import byref, c_void_p
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smm._backends.cpu import CpuBackend
+from smm._core.errors import DeviceError
+from smm._core.problem import BLAS_LETTERS, OPS
+from smm._core.threads import run_on_threads, thread_count
+from smm._kernels.rendering import render
+from smm._timer.checking import add_blocks
+from smm._timer.trials import Contender, Trial
+
+_LARGEST_UNTHREADED = 64**3
+"""From this mnk on, the BLAS starts threads of its own."""
+_PIECES_PER_THREAD = 8
+
+
+class HostBlas:
+    """A C loop over SciPy's GEMM, with the runs shared among threads as smm shares them."""
+
+    def __call__(self, trial: Trial) -> Contender:
+        from scipy.linalg import cython_blas
+
+        backend, problem, runs = trial.backend, trial.problem, trial.workload.runs
+        assert isinstance(backend, CpuBackend)
+        gemm = _capsule_pointer(cython_blas.__pyx_capi__[f"{BLAS_LETTERS[problem.dtype]}gemm"])
+        loop = backend.load(render("blas", "smm_blas_loop", backend.target, problem=problem))
+        arrays = [c_void_p(each.ctypes.data) for each in (trial.a, trial.b, trial.c, runs.entries)]
+        threads = thread_count() if np.prod(problem.triplet) < _LARGEST_UNTHREADED else 1
+        cuts = np.linspace(0, len(runs), threads * _PIECES_PER_THREAD + 1).astype(int)
+        bounds = np.unique(runs.bounds[cuts]).tolist()
+
+        def call() -> None:
+            pieces = reversed(list(pairwise(bounds)))
+
+            def work() -> None:
+                for first, end in pieces:
+                    loop(gemm, *arrays, first, end)
+
+            run_on_threads(work, threads)
+
+        return Contender(call)
+
+
+class Cublas:
+    """cuBLAS on the default stream. Its batched GEMM cannot add up, so it fills scratch memory."""
+
+    def __init__(self, backend: Any, pathfinder: Any) -> None:
+        self._backend, self._handle = backend, c_void_p()
+        try:
+            self._library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
+        except (RuntimeError, OSError) as error:
+            raise DeviceError(
+                "cuBLAS was not found; set $CUDA_HOME, or: pip install nvidia-cublas"
+            ) from error
+        self._call("cublasCreate_v2", byref(self._handle))
+
+    def __call__(self, trial: Trial) -> Contender:
+        backend, problem, entries = self._backend, trial.problem, trial.workload.runs.entries
+        (m, n, k), (a_shape, b_shape, _) = problem.triplet, problem.block_shapes
+        factors = np.array([0, 1], problem.dtype)
+        stem = f"cublas{BLAS_LETTERS[problem.dtype].upper()}gemm"
+
+        def gemm(name: str, arrays: list[Any], beta: int, *batch: int) -> None:
+            a, b, c = (c_void_p(array.pointer) for array in arrays)
+            self._call(
+                name, self._handle, OPS.index(problem.op_b), OPS.index(problem.op_a), n, m, k,
+                factors[1:].ctypes, b, b_shape[1], a, a_shape[1], factors[beta:].ctypes, c, n,
+                *batch,
+            )  # fmt: skip
+
+        if len(entries) == 1:
+            return Contender(lambda: gemm(f"{stem}_v2", [trial.a, trial.b, trial.c], 1))
+
+        products = backend.empty((len(entries), m, n), problem.dtype)
+        indices = np.stack([entries[:, 0], entries[:, 1], np.arange(len(entries))])
+        arrays = zip((trial.a, trial.b, products), indices, problem.block_sizes, strict=True)
+        pointers = [
+            backend.upload(array.pointer + index * size * problem.itemsize)
+            for array, index, size in arrays
+        ]
+
+        def result() -> NDArray[Any]:
+            c = trial.host_c.copy()
+            add_blocks(c, entries[:, 2], backend.download(products))
+            return c
+
+        return Contender(lambda: gemm(f"{stem}Batched", pointers, 0, len(entries)), result)
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        with self._backend.current():
+            status = getattr(self._library, name)(*arguments)
+        if status:
+            raise DeviceError(f"{name} failed with status {status}")
+
+
+def _capsule_pointer(capsule: Any) -> c_void_p:
+    api = ctypes.pythonapi
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
+    pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return c_void_p(pointer(("PyCapsule_GetPointer", api))(capsule, name(capsule)))

@@ -1,0 +1,67 @@
+"""The device's limits, measured: how fast it moves memory, and how fast it multiplies."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from smm._backends.base import Backend
+from smm._backends.cpu import CpuBackend
+from smm._backends.gpu import GpuBackend
+from smm._core.problem import make_problem
+from smm._core.threads import run_on_threads, thread_count
+from smm._kernels.device import real_type
+from smm._kernels.engines import WarpTile, usable_engines
+from smm._kernels.rendering import render
+from smm._timer.measuring import Method
+
+_COPIED_BYTES = 2**29
+_GPU_STEPS, _GPU_THREADS, _GPU_BLOCKS_PER_MULTIPROCESSOR = 2_000, 256, 8
+_CPU_STEPS, _CPU_SUMS = 5_000_000, 12
+
+
+class Ceilings(NamedTuple):
+    gbytes_per_second: float
+    """Of a large copy, counting what is read and what is written."""
+    gflops: float
+    """Of a loop of multiply-adds that stays in the registers."""
+
+
+def measure_ceilings(backend: Backend, is_double: bool) -> Ceilings:
+    source = backend.upload(np.ones(_COPIED_BYTES, np.uint8))
+    copy = backend.empty(source.shape, np.uint8)
+    seconds = Method().time(backend, lambda: backend.copy(copy, source)).device
+    if isinstance(backend, GpuBackend):
+        flops = _gpu_peak(backend, is_double)
+    else:
+        assert isinstance(backend, CpuBackend)
+        flops = _cpu_peak(backend, is_double)
+    return Ceilings(2 * _COPIED_BYTES / seconds / 1e9, flops / 1e9)
+
+
+def _gpu_peak(backend: GpuBackend, is_double: bool) -> float:
+    problem = make_problem((1, 1, 1), "float64" if is_double else "float32")
+    tile = WarpTile(usable_engines(problem, backend.target)[0], 4, 4)
+    real = real_type(tile.engine.is_double)
+    function = backend.load(render("peak", "smm_peak", backend.target, tile=tile, real=real), "Pi")
+    blocks = backend.multiprocessors * _GPU_BLOCKS_PER_MULTIPROCESSOR
+    sink = backend.allocate((_GPU_THREADS,), np.float64)
+
+    def call() -> None:
+        with backend.queue(None) as queue:
+            queue.launch(function, blocks, _GPU_THREADS, 0, sink.pointer, _GPU_STEPS)
+
+    warps = blocks * _GPU_THREADS // backend.target.warp
+    flops = 2 * tile.rows * tile.columns * tile.engine.step * _GPU_STEPS * warps
+    return flops / Method().time(backend, call).device
+
+
+def _cpu_peak(backend: CpuBackend, is_double: bool) -> float:
+    real, threads = real_type(is_double), thread_count()
+    function = backend.load(render("peak", "smm_peak", backend.target, real=real, sums=_CPU_SUMS))
+
+    def call() -> None:
+        shares = iter(range(threads))
+        run_on_threads(lambda: [function(_CPU_STEPS) for _ in shares], threads)
+
+    lanes = backend.target.vector_bytes // (8 if is_double else 4)
+    return 2 * lanes * _CPU_SUMS * _CPU_STEPS * threads / Method().time(backend, call).device
