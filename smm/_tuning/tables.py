@@ -30,6 +30,8 @@ class Tuned:
     settings: Mapping[str, Any]
     gflops: float
     toolchain: str
+    finished: bool = True
+    """False if the search was cut short, and a later run should go on with it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +49,9 @@ def user_directory() -> Path:
     return Path(os.environ.get("SMM_TUNING_DIR") or default).expanduser()
 
 
-def file_name(device: str) -> str:
-    """Return the usual name of a device's table, such as nvidia-h100-80gb-hbm3.jsonl."""
-    return re.sub(r"[^a-z0-9]+", "-", device.lower()).strip("-") + SUFFIX
+def user_table(device: str) -> Path:
+    """Return the usual place of a device's table, with a name like nvidia-h100-80gb-hbm3.jsonl."""
+    return user_directory() / (re.sub(r"[^a-z0-9]+", "-", device.lower()).strip("-") + SUFFIX)
 
 
 def read_table(path: Path) -> Table:
@@ -134,7 +136,8 @@ def _parse_entry(row: Mapping[str, Any]) -> tuple[Problem, Tuned]:
     gflops = _typed(row, "gflops", int | float)
     if not 0 < gflops < math.inf:
         raise ValueError(f"gflops cannot be {gflops}")
-    return problem, Tuned(_typed(row, "kernel", dict), gflops, _typed(row, "toolchain", str))
+    settings, toolchain = _typed(row, "kernel", dict), _typed(row, "toolchain", str)
+    return problem, Tuned(settings, gflops, toolchain, _typed(row, "finished", bool))
 
 
 def _rows(entries: Mapping[Problem, Tuned]) -> Iterable[dict[str, Any]]:
@@ -149,4 +152,5 @@ def _rows(entries: Mapping[Problem, Tuned]) -> Iterable[dict[str, Any]]:
             "kernel": tuned.settings,
             "gflops": float(f"{tuned.gflops:.5g}"),
             "toolchain": tuned.toolchain,
+            "finished": tuned.finished,
         }

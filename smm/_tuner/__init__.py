@@ -1,0 +1,1 @@
+"""Searching for the fastest kernel of each problem."""

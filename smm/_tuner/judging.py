@@ -1,0 +1,72 @@
+"""Measuring one problem's candidates. No time counts until the answer behind it is checked."""
+
+import math
+
+from smm._core.errors import SmmError
+from smm._kernels.family import Kernel
+from smm._timer.measuring import Method
+from smm._timer.trials import Contender, Trial
+from smm._tuning.choice import Choice
+
+MARGIN = 1.02
+"""How many times faster than the incumbent a challenger must be."""
+
+_SLOW = 1.25
+_GPU_ROUND_SECONDS, _CPU_ROUND_SECONDS = 0.0004, 0.01
+_FINAL_TURNS = 3
+
+
+class Judge:
+    """Times kernels on one trial, and keeps the reason for each rejection."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._backend = trial, trial.backend
+        seconds = _CPU_ROUND_SECONDS if self._backend.is_host else _GPU_ROUND_SECONDS
+        self._method = Method(round_seconds=seconds)
+        self.tried = 0
+        self.rejected: dict[Kernel, str] = {}
+
+    def measure(self, kernel: Kernel, to_beat: float) -> float:
+        """Return a kernel's seconds. A slow one gets one round, and a new leader a check."""
+        self.tried += 1
+        try:
+            contender = self._contender(kernel)
+            repeat = self._method.repeat_for(min(to_beat, self._round(contender, 1)))
+            seconds = self._round(contender, repeat)
+            if seconds < _SLOW * to_beat:
+                seconds = min(seconds, self._round(contender, repeat))
+            return seconds if seconds >= to_beat or self._is_right(kernel, contender) else math.inf
+        except SmmError as error:
+            self.rejected[kernel] = str(error)
+            return math.inf
+
+    def decide(self, incumbent: Kernel, challenger: Kernel) -> tuple[Kernel, float, float | None]:
+        """Return the winner, its GFLOP/s, and the incumbent's unless that was rejected.
+
+        The two take turns anew, since the search favours kernels that were timed luckily.
+        """
+        finalists = [k for k in dict.fromkeys((incumbent, challenger)) if k not in self.rejected]
+        contenders = {kernel: self._contender(kernel) for kernel in finalists}
+        seconds = dict.fromkeys(finalists, math.inf)
+        method = Method(warmup=1, rounds=1, round_seconds=5 * self._method.round_seconds)
+        for _ in range(_FINAL_TURNS):
+            for kernel, contender in contenders.items():
+                seconds[kernel] = min(
+                    seconds[kernel], method.time(self._backend, contender.call).device
+                )
+        speeds = {kernel: self._trial.flops / time / 1e9 for kernel, time in seconds.items()}
+        before = speeds.get(incumbent)
+        winner = incumbent if before and speeds[challenger] < MARGIN * before else challenger
+        return winner, speeds[winner], before
+
+    def _contender(self, kernel: Kernel) -> Contender:
+        return self._trial.planned(Choice(kernel, "autotuned"))
+
+    def _round(self, contender: Contender, repeat: int) -> float:
+        return self._backend.time(contender.call, repeat).device
+
+    def _is_right(self, kernel: Kernel, contender: Contender) -> bool:
+        verdict = self._trial.check(contender)
+        if not verdict.ok:
+            self.rejected[kernel] = f"a wrong answer, with max_error {verdict.max_error:.2g}"
+        return verdict.ok

@@ -1,0 +1,157 @@
+"""Tuning many problems at once, so that the compilers always have work, within a budget."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from threadpoolctl import threadpool_limits
+
+from smm._core.problem import Problem
+from smm._core.threads import core_count
+from smm._kernels.catalogue import families, from_settings, guesses, to_settings
+from smm._kernels.family import Kernel
+from smm._kernels.rendering import render_kernel
+from smm._timer.trials import Bench, Case, Trial
+from smm._tuner.judging import Judge
+from smm._tuner.search import Search
+from smm._tuning.choice import knowledge
+from smm._tuning.tables import Table, Tuned, add_to_table, own_table
+
+_BORROWED = 3
+_ACTIVE_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What tuning one problem came to."""
+
+    problem: Problem
+    tuned: Tuned | None
+    """None if no kernel gave the right answer."""
+    gflops_before: float | None
+    tried: int
+    rejected: Mapping[Kernel, str]
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+class _Job:
+    """One problem's search, and the round that it waits for."""
+
+    def __init__(self, trial: Trial, starts: list[Kernel], footprint: int, deadline: float) -> None:
+        self.incumbent, self.judge, self.footprint = starts[0], Judge(trial), footprint
+
+        def measure(kernel: Kernel, to_beat: float) -> float:
+            if time.monotonic() > deadline:
+                raise _OutOfTimeError
+            return self.judge.measure(kernel, to_beat)
+
+        self.search = Search(starts, measure)
+        self.round = self.search.next_round()
+
+
+class Tuner:
+    """Tunes cases into one table. Each result is saved as it comes, and on an interrupt."""
+
+    def __init__(self, bench: Bench, table: Path) -> None:
+        self._bench, self._backend, self._table = bench, bench.backend, table
+        self._saved = dict(own_table(table, self._backend.model).entries)
+        self._active: list[_Job] = []
+        self._batch_size = core_count() * self._backend.compiler.bundle
+
+    def is_finished(self, case: Case) -> bool:
+        """Tell whether the table has a usable entry from a whole search."""
+        tuned = self._saved.get(case.problem)
+        return bool(tuned and tuned.finished and self._saved_kernel(case.problem))
+
+    def run(
+        self, cases: Sequence[Case], report: Callable[[Finding], None], budget: float = math.inf
+    ) -> None:
+        self._report = report
+        self._waiting, self._deadline = deque(cases), time.monotonic() + budget
+        try:
+            with suppress(_OutOfTimeError), ThreadPoolExecutor(1) as background:
+                self._search_all(background)
+        finally:
+            self._conclude([job for job in self._active if job.search.best], finished=False)
+
+    def _search_all(self, background: ThreadPoolExecutor) -> None:
+        """A GPU times one batch while the next compiles. A CPU needs its cores for timing."""
+        compiling: deque[tuple[list[_Job], Future[None]]] = deque()
+        while self._waiting or self._active:
+            if time.monotonic() > self._deadline:
+                return
+            batch = self._next_batch([job for jobs, _ in compiling for job in jobs])
+            if batch:
+                sources = [render_kernel(kernel).text for job in batch for kernel in job.round]
+                build = self._backend.compiler.build_ahead
+                compiling.append((batch, background.submit(build, sources, self._deadline)))
+            if len(compiling) > 1 or not batch or self._backend.is_host:
+                jobs, compiled = compiling.popleft()
+                compiled.result()
+                for job in jobs:
+                    job.search.measure_round(job.round)
+                    job.round = job.search.next_round()
+                self._conclude([job for job in jobs if not job.round], finished=True)
+
+    def _next_batch(self, busy: list[_Job]) -> list[_Job]:
+        """Return the idle jobs, with new ones until their rounds fill the compilers."""
+        batch = [job for job in self._active if job not in busy]
+        kernels = sum(len(job.round) for job in batch)
+        room = _ACTIVE_BYTES - sum(job.footprint for job in self._active)
+        admitted: list[tuple[Case, list[Kernel], int]] = []
+        while self._waiting and kernels < self._batch_size:
+            footprint = self._bench.footprint(self._waiting[0])
+            if footprint > room and (self._active or admitted):
+                break
+            case = self._waiting.popleft()
+            self._bench.pool(case.problem.dtype)
+            admitted.append((case, self._starts(case.problem), footprint))
+            kernels, room = kernels + len(admitted[-1][1]), room - footprint
+
+        def start(case: Case, starts: list[Kernel], footprint: int) -> _Job:
+            return _Job(Trial(self._bench, case), starts, footprint, self._deadline)
+
+        with threadpool_limits(1), ThreadPoolExecutor(core_count()) as threads:
+            started = list(threads.map(lambda each: start(*each), admitted))
+        self._active += started
+        return batch + started
+
+    def _starts(self, problem: Problem) -> list[Kernel]:
+        """Return the incumbent, then the neighbours' winners, then each family's guesses."""
+        target = self._backend.target
+        known = knowledge(target, self._backend.model)
+        return [
+            self._saved_kernel(problem) or known.choose(problem).kernel,
+            *islice(known.predictor.borrowed(problem, target), _BORROWED),
+            *(k for family in families(problem, target) for k in guesses(problem, target, family)),
+        ]
+
+    def _saved_kernel(self, problem: Problem) -> Kernel | None:
+        tuned = self._saved.get(problem)
+        return from_settings(tuned.settings, problem, self._backend.target) if tuned else None
+
+    def _conclude(self, jobs: list[_Job], *, finished: bool) -> None:
+        backend, findings = self._backend, []
+        for job in jobs:
+            tuned = before = None
+            if best := job.search.best:
+                winner, gflops, before = job.judge.decide(job.incumbent, best)
+                settings = to_settings(winner.parameters)
+                tuned = Tuned(settings, gflops, backend.compiler.version, finished)
+            problem = job.incumbent.problem
+            findings.append(Finding(problem, tuned, before, job.judge.tried, job.judge.rejected))
+        entries = {each.problem: each.tuned for each in findings if each.tuned}
+        if entries:
+            add_to_table(self._table, Table(backend.model, backend.target.arch, entries))
+        self._active = [job for job in self._active if job not in jobs]
+        for finding in findings:
+            self._report(finding)
