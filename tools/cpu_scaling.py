@@ -10,13 +10,13 @@ from typing import TypeVar
 import click
 import numpy as np
 from numpy.typing import NDArray
-from smm._timer.workloads import make_workload
 from threadpoolctl import threadpool_limits
 
 import smm
 from smm._backends.cpu import CpuBackend
 from smm._core.problem import make_problem
 from smm._core.threads import core_count
+from smm._timer.workloads import make_workload
 
 CUBES = (4, 5, 6, 13, 23, 32, 64)
 _SECONDS_PER_TURN = 0.02

@@ -1,0 +1,104 @@
+"""What the commands share: how they end, show progress and write files."""
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+from rich import progress
+from rich.console import Console
+
+from smm._core.errors import SmmError, SmmValueError, host_memory
+from smm._core.files import replacing
+
+WRONG_CALL = 255
+MOST_ERRORS = 254
+
+
+class Command(click.Command):
+    """Its callback returns the number of errors, which becomes the exit status."""
+
+    def main(self, args: Sequence[str] | None = None, *_: Any, **options: Any) -> Any:
+        warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+        try:
+            with host_memory():
+                errors = super().main(args, standalone_mode=False, **options)
+        except click.ClickException as error:
+            error.show()
+            sys.exit(WRONG_CALL)
+        except SmmError as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(WRONG_CALL)
+        except click.Abort:
+            # Dying by the signal stops a calling script too, and is no count of errors.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+        sys.exit(min(errors, MOST_ERRORS))
+
+
+class Progress:
+    """Lines on standard output, above a bar that only a terminal gets."""
+
+    def __init__(self, bar: progress.Progress, total: int) -> None:
+        self._bar, self._task = bar, bar.add_task("", total=total)
+
+    def advance(self, line: str | None = None) -> None:
+        if line is not None and sys.stdout.isatty() and not self._bar.disable:
+            self._bar.console.out(line, highlight=False)
+        elif line is not None:
+            click.echo(line)
+        self._bar.advance(self._task)
+
+
+@contextmanager
+def show_progress(total: int) -> Iterator[Progress]:
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+    with progress.Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    ) as bar:
+        yield Progress(bar, total)
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """Refuse, before the work starts, a file that cannot be written or would replace another."""
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if _is_special(path):
+            continue
+        if path.resolve() in taken:
+            raise SmmValueError(
+                f"{path} is named twice, and would be overwritten; use another name"
+            )
+        taken.add(path.resolve())
+        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise SmmValueError(f"cannot write {path}: {folder} is not a writable folder")
+
+
+def write_output(path: Path, content: str | bytes) -> None:
+    """Write a file whole or not at all, and make its folder."""
+    data = content.encode() if isinstance(content, str) else content
+    try:
+        if _is_special(path):
+            path.write_bytes(data)
+            return
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path.resolve()) as temporary:
+            temporary.write_bytes(data)
+    except OSError as error:
+        raise SmmError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _is_special(path: Path) -> bool:
+    """Tell pipes and devices, such as /dev/stdout, which must not be replaced."""
+    return path.exists() and not path.is_file()

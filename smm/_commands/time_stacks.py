@@ -1,0 +1,119 @@
+"""smm-timer for stacks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from smm._backends.devices import chosen_backend
+from smm._commands.running import Command, check_outputs, show_progress, write_output
+from smm._commands.selection import (
+    FILE,
+    Selection,
+    device_option,
+    entries_option,
+    selection_options,
+    workload_option,
+)
+from smm._commands.timing_options import method_options, report_options, save_reports
+from smm._commands.tune import tune
+from smm._core.input_files import read_speeds
+from smm._core.version import __version__
+from smm._timer import plot, reports
+from smm._timer.baselines import BASELINES
+from smm._timer.ceilings import measure_ceilings
+from smm._timer.measuring import Method
+from smm._timer.pools import LARGEST_VALUES
+from smm._timer.sweep import Result, sweep
+from smm._timer.trials import Bench
+from smm._tuning.tables import user_table
+
+
+def _baseline_names(context: Any, parameter: Any, lists: Sequence[str]) -> list[str]:
+    known = click.Choice(list(BASELINES), case_sensitive=False)
+    words = ",".join(lists).replace(",", " ").split()
+    return list(dict.fromkeys(known(word, parameter, context) for word in words))
+
+
+@click.command("smm-timer", cls=Command)
+@selection_options
+@device_option
+@workload_option
+@entries_option
+@method_options
+@click.option(
+    "--init", type=click.Choice(list(LARGEST_VALUES)), default="random", show_default=True
+)
+@click.option(
+    "--baseline",
+    "baseline_names",
+    multiple=True,
+    callback=_baseline_names,
+    metavar="naive,blas,torch",
+    help="Also time these, on the same data.",
+)
+@click.option("--compare", type=FILE, help="A CSV file of m, n, k and gflops, to show ratios to.")
+@report_options
+@click.option("--plot", "plot_file", type=FILE, help="Draw the speeds, as .png, .svg or .pdf.")
+@click.version_option(__version__)
+def main(
+    selection: Selection,
+    device: str | None,
+    workload: str,
+    entries: int | None,
+    method: Method,
+    init: str,
+    baseline_names: list[str],
+    compare: Path | None,
+    json_file: Path | None,
+    csv_file: Path | None,
+    plot_file: Path | None,
+) -> int:
+    """Check stack kernels against numpy.einsum in every element, and time the right ones.
+
+    The exit status is the number of errors, at most 254, or 255 for a wrong call. For the tile
+    kernels, see smm-timer pack --help.
+    """
+    cases = selection.cases(entries)
+    compared = read_speeds(compare) if compare else {}
+    check_outputs([json_file, csv_file, plot_file], [*selection.files, compare])
+    if plot_file:
+        plot.check_can_plot(plot_file)
+    backend = chosen_backend(device)
+    bench = Bench(backend, cases, workload, init, selection.seed)
+    opened = {name: BASELINES[name](backend) for name in baseline_names}
+    about = {"device": backend.describe(), "workload": workload, "init": init, "seed": bench.seed}
+    if to_tune := [case for case in cases if case.tune]:
+        tune(bench, to_tune, user_table(backend.model))
+
+    kinds = {reports.kind(case.problem) for case in cases}
+    click.echo(f"Time kernels: {selection.title}")
+    click.echo(f"# Time {len(cases)} blocksizes ...")
+    click.echo(f"# Device: {about['device']}")
+    setting = f"{workload} workload" + (f", {min(kinds)}" if len(kinds) == 1 else "")
+    click.echo(f"# {setting}, {init} data")
+    for name, each in opened.items():
+        click.echo(f"# Baseline {name}: {each.about}")
+
+    results: list[Result] = []
+    baselines = {name: each.baseline for name, each in opened.items()}
+    try:
+        with show_progress(len(cases)) as progress:
+            for result in sweep(bench, cases, method, baselines):
+                results.append(result)
+                progress.advance(reports.result_line(result, compared, name_kind=len(kinds) > 1))
+    finally:  # An interrupted sweep keeps what it has.
+        rows = [reports.result_row(result, compared) for result in results]
+        save_reports(about, rows, json_file, csv_file)
+
+    for line in reports.summary_lines(results, compared):
+        click.echo(line)
+    if plot_file:
+        ceilings = measure_ceilings(backend, all(case.problem.is_double for case in cases))
+        labels = {reports.COMPARED: compare.stem} if compare else {}
+        title = f"{backend.model}: {setting}"
+        write_output(plot_file, plot.draw(plot_file, results, compared, ceilings, title, labels))
+    errors = sum(not result.outcome.ok for result in results)
+    click.echo(f"# Done, found {errors} errors.")
+    return errors

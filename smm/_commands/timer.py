@@ -1,0 +1,11 @@
+"""smm-timer: check kernels against NumPy, and time them. Its first word may name a mode."""
+
+import sys
+from collections.abc import Sequence
+
+from smm._commands import time_stacks
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    time_stacks.main(words, prog_name="smm-timer")

@@ -1,0 +1,59 @@
+"""What the timer's modes share: how often to call, and where the results go."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from smm._commands.running import write_output
+from smm._commands.selection import FILE
+from smm._timer import reports
+from smm._timer.measuring import Method
+
+_MOST_CALLS = 1_000_000
+
+
+def method_options(command: Callable[..., int]) -> Callable[..., int]:
+    """Give a command --warmup and --repeat, as one `method`."""
+
+    @click.option(
+        "--warmup",
+        type=click.IntRange(0, _MOST_CALLS),
+        default=Method.warmup,
+        metavar="N",
+        help=f"Calls before the timing.  [default: {Method.warmup}]",
+    )
+    @click.option(
+        "--repeat",
+        type=click.IntRange(1, _MOST_CALLS),
+        metavar="N",
+        help="Calls in each of five rounds.  [default: 20, fewer if slow]",
+    )
+    @functools.wraps(command)
+    def with_method(warmup: int, repeat: int | None, **options: Any) -> int:
+        return command(method=Method(warmup, repeat), **options)
+
+    return with_method
+
+
+def report_options(command: Callable[..., int]) -> Callable[..., int]:
+    """Give a command `json_file` and `csv_file`."""
+    command = click.option("--csv", "csv_file", type=FILE, help="Write the results as CSV.")(
+        command
+    )
+    return click.option("--json", "json_file", type=FILE, help="Write them as JSON.")(command)
+
+
+def save_reports(
+    about: Mapping[str, Any],
+    rows: Sequence[Mapping[str, Any]],
+    json_file: Path | None,
+    csv_file: Path | None,
+) -> None:
+    """Write the files that were asked for. A run without results leaves older files alone."""
+    if rows and json_file:
+        write_output(json_file, reports.json_text(about, rows))
+    if rows and csv_file:
+        write_output(csv_file, reports.csv_text(rows))
