@@ -1,19 +1,22 @@
-"""Products on DBCSR's own buffers: flat, with column-major blocks at element offsets."""
+"""Work on DBCSR's own buffers: flat, with column-major blocks at element offsets."""
 
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from smm._backends.base import Backend
 from smm._backends.devices import backend_for, on_host
+from smm._backends.transposition import transposer_for
 from smm._core.arrays import Operand, check_apart, common_dtype, is_device_array, operand
 from smm._core.errors import SmmTypeError, SmmValueError, host_memory
-from smm._core.problem import check_switch, dbcsr_problem, make_triplet
-from smm._core.stacks import check_stack_form, checked_offsets
+from smm._core.limits import MAX_ENTRIES, MAX_INDEX
+from smm._core.problem import check_dimension, check_switch, dbcsr_problem, make_triplet
+from smm._core.stacks import as_integers, check_range, check_stack_form, checked_offsets
+from smm._kernels.transposition import Transposition
 from smm._tuning.choice import choose_kernel
 
-__all__ = ["process"]
+__all__ = ["process", "transpose"]
 
 _Array = TypeVar("_Array")
 
@@ -60,6 +63,35 @@ def process(
     return c
 
 
+@host_memory()
+def transpose(
+    offsets: ArrayLike, data: _Array, m: int, n: int, *, check: bool = True, stream: Any = None
+) -> _Array:
+    """Replace column-major m x n blocks by their n x m transposes, in place; return data.
+
+    Args:
+        offsets: The zero-based element offset of each block. On a GPU they must be int32.
+        data: A flat buffer, in which the blocks must not overlap.
+        check: Whether to wait for offsets that are on the GPU, and check them. Those on the host
+            are always checked.
+        stream: A CUDA stream or its handle. By default, the one that the buffer is on.
+    """
+    m, n = check_dimension("m", m), check_dimension("n", n)
+    buffer = _flat("data", data, output=True)
+    common_dtype(buffer)
+    backend = backend_for(None, buffer)
+    starts = _starts(backend, offsets, buffer, m * n, check_switch("check", check), stream)
+    check_apart(buffer, starts)
+
+    transposer = None
+    if starts.nbytes and min(m, n) > 1:  # A single row or column is stored as its transpose is.
+        transposer = transposer_for(backend, Transposition(m, n, buffer.dtype.itemsize))
+    with backend.queue(stream, buffer, starts) as queue:
+        if transposer:
+            transposer(starts, buffer, queue)
+    return data
+
+
 def _flat(name: str, buffer: Any, *, output: bool = False) -> Operand:
     found = operand(name, buffer, output=output)
     if len(found.shape) != 1:
@@ -82,3 +114,50 @@ def _entries(
     if check:
         checked_offsets(backend.download(stack, stream), extents)
     return found
+
+
+def _starts(
+    backend: Backend, offsets: Any, data: Operand, size: int, check: bool, stream: Any
+) -> Operand:
+    """Return the offsets of blocks of `size` elements as int32 on the back end's device."""
+    if backend.is_host or not is_device_array(offsets):
+        starts = _checked_starts(on_host("offsets", offsets, stream), data, size)
+        return operand("offsets", backend.upload(starts))
+    found = operand("offsets", offsets)
+    _check_starts_form(found.shape, found.dtype)
+    if found.dtype != np.int32:
+        raise SmmTypeError(f"offsets has dtype {found.dtype}; on a GPU it must be int32")
+    if check:
+        _checked_starts(backend.download(offsets, stream), data, size)
+    return found
+
+
+def _check_starts_form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if len(shape) != 1:
+        raise SmmValueError(f"offsets has shape {shape}; it must be flat, with one for each block")
+    if shape[0] > MAX_ENTRIES:
+        raise SmmValueError(
+            f"offsets names {shape[0]:,} blocks, above the limit of {MAX_ENTRIES:,}; split it"
+        )
+    if dtype.kind not in "iu":
+        raise SmmTypeError(f"offsets has dtype {dtype}; it must hold integers of up to 64 bits")
+
+
+def _checked_starts(offsets: Any, data: Operand, size: int) -> NDArray[np.int32]:
+    """Return host offsets as a sorted int32 copy, if their blocks are inside data and apart."""
+    given, (length,) = as_integers("offsets", offsets, (0,)), data.shape
+    _check_starts_form(given.shape, given.dtype)
+    meaning = f"offsets are zero-based, data has {length} elements and its blocks {size}"
+    check_range("offsets[{}]", given, 0, min(length - size, MAX_INDEX), meaning)
+    starts = given.astype(np.int32)
+    starts.sort()
+    overlaps = np.diff(starts) < size
+    if overlaps.any():
+        place = int(overlaps.argmax())
+        first = np.flatnonzero(given == starts[place])[0]
+        second = np.flatnonzero(given == starts[place + 1])[-1]
+        raise SmmValueError(
+            f"offsets[{first}] is {given[first]} and offsets[{second}] is {given[second]}, so "
+            f"their blocks of {size} elements overlap; name each block once, and keep them apart"
+        )
+    return starts

@@ -65,7 +65,8 @@ class _GpuPacker(Packer):
         down, across = patch.counts(matrix.shape)
         queue.launch(
             self._function, down * across, GPU_THREADS, self._kernel.staged_bytes,
-            matrix.pointer, tiles.pointer, *matrix.shape, *patch.tiling.counts(matrix.shape), across,
+            matrix.pointer, tiles.pointer, *matrix.shape, *patch.tiling.counts(matrix.shape),
+            across,
         )  # fmt: skip
 
 
