@@ -1,4 +1,4 @@
-"""On the emulator, the generated GPU kernels give NumPy's answer in every element."""
+"""On the emulator and on a card, the generated GPU kernels give NumPy's answer in every element."""
 
 import dataclasses
 import mmap
@@ -86,9 +86,14 @@ each_family = pytest.mark.parametrize("family", [Direct, Staged])
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 
 
-@pytest.fixture
-def backend():
-    return EmulatedBackend("sm_90", seed=1)
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    if request.param == "emulated":
+        return EmulatedBackend("sm_90", seed=1)
+    card = request.getfixturevalue("cuda")
+    if not card.target.has_fast_float64 or not card.target.has_tensor_cores:
+        pytest.skip("needs a card with float64 tensor cores")
+    return card
 
 
 def check_all(backend, kernels, **options):
@@ -178,8 +183,8 @@ def test_dbcsr_offsets_name_column_major_blocks_anywhere(backend, variant, tripl
 
 
 @each(TILED)
-def test_a_task_with_more_entries_than_a_warp_has_lanes(backend, variant):
-    runs = (*RUNS, 160)
+def test_a_task_with_more_entries_than_a_warp_has_lanes(variant):
+    backend, runs = EmulatedBackend(seed=1), (*RUNS, 160)
     kernel = variant.kernel(backend, (5, 5, 5), chunk=40)
     entries = kernel.parameters.task_entries(kernel.layout, sum(runs), backend.multiprocessors)
     assert entries > kernel.layout.slices * backend.target.warp
@@ -223,7 +228,8 @@ def test_infinity_and_nan_stay_in_their_row_and_column(backend, variant, poison,
 
 
 @each_variant
-def test_blocks_beyond_element_2_to_the_31(backend, variant):
+def test_blocks_beyond_element_2_to_the_31(variant):
+    backend = EmulatedBackend()
     kernel, last = variant.kernel(backend, (5, 5, 5), "float32"), 2**31 // 25 + 1
     a, b, c, _ = make_case(kernel.problem, RUNS)
     try:
@@ -239,6 +245,23 @@ def test_blocks_beyond_element_2_to_the_31(backend, variant):
     with backend.queue(None, whole) as queue:
         product(whole, whole, whole, 1, 1, queue)
     assert_close(blocks[-1], c[0] + a[0] @ b[0], 5)
+
+
+@pytest.mark.gpu
+@each_variant
+def test_in_allocations_of_their_own_for_compute_sanitizer(cuda, variant):
+    """With no slack around the arrays, memcheck sees any stray access. See docs/development.md."""
+    from pycuda import gpuarray
+
+    if variant.engine == "mma" and not cuda.target.has_fast_float64:
+        pytest.skip("needs a card with float64 tensor cores")
+    kernels = [
+        variant.kernel(cuda, (5, 5, 5)),
+        variant.kernel(cuda, (47, 37, 21), "float32", "TT"),
+        variant.kernel(cuda, (18, 16, 40), "complex128", "NC"),
+    ]
+    with cuda.current():
+        check_all(cuda, kernels, runs=(*[1] * 600, 3, 40), beta=0.5, place=gpuarray.to_gpu)
 
 
 @each_dtype

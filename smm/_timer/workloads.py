@@ -84,4 +84,7 @@ def _run_lengths(rng: np.random.Generator, entries: int, runs: int) -> Indices:
     ends = np.cumsum(lengths)
     # With fewer blocks than the entries call for, every run stretches.
     stretch = entries / max(runs * _ENTRIES / _RESULT_BLOCKS, lengths.sum() + 1)
-    return np.diff(np.floor(ends * stretch + 1e-6), prepend=0, append=entries).astype(np.int32)
+    stretched: Indices = np.diff(
+        (ends * stretch + 1e-6).astype(np.int32), prepend=0, append=entries
+    )
+    return stretched
