@@ -3,13 +3,15 @@
 import itertools
 import math
 import os
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import smm
 from smm._backends import packing as packers
-from smm._compilers import CCompiler, compiler_for
+from smm._compilers import CCompiler, compile_file, compiler_for
 from smm._core.arrays import operand
 from smm._kernels.packing import Tiling, packing_kernel
 from smm._kernels.targets import gpu_target
@@ -123,6 +125,24 @@ def test_writes_past_the_cache_stay_inside_the_result(cpu, monkeypatch, unpacks)
         assert (np.delete(buffer, np.s_[start : start + expected.size]) == 1).all()
 
 
+def test_the_cpu_finds_tiles_beyond_element_2_to_the_31(cpu, tmp_path):
+    tiles = np.memmap(tmp_path / "sparse", np.int32, "w+", shape=(1, 35, 8192, 8192))
+    tiles[0, :, 0] = matrix = random_bits((35, 8192), "int32")
+    assert_same_bits(smm.unpack(tiles, (1, matrix.size)), matrix.reshape(1, -1))
+
+
+def test_a_gpu_finds_rows_and_tiles_beyond_element_2_to_the_31(emulated, tmp_path):
+    """Only the first thread block runs: the whole matrix would take hours."""
+    matrix = np.memmap(tmp_path / "matrix", np.int32, "w+", shape=(9, 2**28))
+    tiles = np.memmap(tmp_path / "tiles", np.int32, "w+", shape=(2, 2**25, 8, 8))
+    matrix[:, :8] = random_bits((9, 8), "int32")
+    sides = [operand("array", emulated.adopt(each)) for each in (matrix, tiles)]
+    with emulated.queue(None) as queue:
+        first = SimpleNamespace(launch=lambda kernel, _, *rest: queue.launch(kernel, 1, *rest))
+        packers.packer_for(emulated, Tiling(8, 8, 4), unpacks=False)(*sides, first)
+    assert_same_bits(tiles[:, :1], tiles_of(matrix[:, :8], (8, 8), *PLAIN))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", [PLAIN, BOTH])
 def test_a_matrix_of_more_than_2_to_the_31_elements(cuda, variant):
@@ -180,6 +200,14 @@ def test_the_kernels_compile_for_gpus(arch):
         packing_kernel(Tiling(5, 300, 16, *BOTH), target, unpacks=True),
     )
     assert compiler.compile("\n".join(kernel.source.text for kernel in kernels))
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_nvcc_keeps_the_vector_accesses_whole():
+    kernel = packing_kernel(Tiling(8, 8, 4, *BOTH), gpu_target("cuda", "sm_90"), unpacks=True)
+    code = compile_file(["nvcc", "-ptx", "-arch=sm_90"], kernel.source.text, "kernel.cu", "")
+    assert b"ld.global.v4" in code
+    assert b"st.global.v4" in code
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 processors")

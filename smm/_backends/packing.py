@@ -13,14 +13,13 @@ from smm._backends.gpu import GpuBackend, Queue
 from smm._core.arrays import Operand
 from smm._core.threads import run_on_threads, thread_count
 from smm._kernels.family import ceil_div
-from smm._kernels.packing import GPU_THREADS, Tiling, packing_kernel
+from smm._kernels.packing import CACHE_LINE, GPU_THREADS, Tiling, packing_kernel
 
 # Less than this is moved sooner than another CPU thread is woken.
 _BYTES_PER_THREAD = 2**20
 _CLAIMS_PER_THREAD = 16
 # A smaller result may still be in the cache when its user reads it.
 _LEAST_BYTES_PAST_CACHE = 8 * 2**20
-_CACHE_LINE = 64
 
 
 class Packer(ABC):
@@ -48,9 +47,9 @@ def useful_threads(tasks: int, nbytes: int) -> tuple[int, int]:
 
 def run_job(function: Any, job: ctypes.Structure, threads: int, staged_bytes: int) -> None:
     """Call a CPU kernel on several threads, each with memory in cache lines of its own."""
-    pitch = ceil_div(staged_bytes, _CACHE_LINE) * _CACHE_LINE
-    memory = np.empty(threads * pitch + _CACHE_LINE, np.uint8)
-    first = ceil_div(memory.ctypes.data, _CACHE_LINE) * _CACHE_LINE
+    pitch = ceil_div(staged_bytes, CACHE_LINE) * CACHE_LINE
+    memory = np.empty(threads * pitch + CACHE_LINE, np.uint8)
+    first = ceil_div(memory.ctypes.data, CACHE_LINE) * CACHE_LINE
     staged = iter(range(first, first + threads * pitch, pitch))
     run_on_threads(lambda: function(ctypes.byref(job), ctypes.c_void_p(next(staged))), threads)
 

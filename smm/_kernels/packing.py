@@ -5,7 +5,7 @@ Along each axis it covers several whole tiles, or one piece of a tile that is to
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from smm._kernels.family import ceil_div
 from smm._kernels.rendering import Source, render
@@ -22,6 +22,9 @@ CPU_PATCH_BYTES = 128 * 1024
 """At most. Two patches, one of them on its way, must fit in a core's second-level cache."""
 CPU_ROW_BYTES = 2048
 """The most for the width of a patch."""
+CPU_READ_BYTES = 256
+"""Strips that lie side by side in the source are staged together, until they are this wide."""
+CACHE_LINE = 64
 
 _GPU_VECTOR_BYTES = 16
 _SECTOR_BYTES = 32
@@ -148,6 +151,8 @@ def packing_kernel(tiling: Tiling, target: Target, *, unpacks: bool) -> PackingK
         f"_b{8 * tiling.itemsize}{'_inner' * tiling.transpose_inner}"
         f"{'_outer' * tiling.transpose_outer}"
     )
+    if 1 in (tiling.rows, tiling.columns):  # Such a tile is stored as its transpose is.
+        tiling = replace(tiling, transpose_inner=False)
     build = _cpu_kernel if target.platform == "c" else _gpu_kernel
     return build(name, tiling, target, unpacks)
 
@@ -178,6 +183,15 @@ def _cpu_kernel(name: str, tiling: Tiling, target: Target, unpacks: bool) -> Pac
     patches = (Patch.within(tiling, height * width, width) for height, width in widths)
     patch = max(patches, key=lambda each: each.shortest_run)
     lanes = transposing_lanes(patch.down.piece, patch.across.piece, tiling.itemsize, target)
-    source = render("pack", name, target, tiling=tiling, patch=patch, unpacks=unpacks, lanes=lanes)
-    strips = patch.down.tiles if unpacks else patch.outer[0].tiles
-    return PackingKernel(source, patch, patch.elements // strips * tiling.itemsize)
+    # A strip is one step along the destination's first axis.
+    in_patch = patch.down.tiles if unpacks else patch.outer[0].tiles
+    strip_pitch = patch.elements // in_patch + CACHE_LINE // tiling.itemsize
+    strips = 1
+    if tiling.transpose_outer:
+        step = tiling.rows * tiling.columns if unpacks else tiling.columns
+        strips = min(ceil_div(CPU_READ_BYTES, step * tiling.itemsize), in_patch)
+    source = render(
+        "pack", name, target, tiling=tiling, patch=patch, unpacks=unpacks, lanes=lanes,
+        strips=strips, strip_pitch=strip_pitch,
+    )  # fmt: skip
+    return PackingKernel(source, patch, strips * strip_pitch * tiling.itemsize)
