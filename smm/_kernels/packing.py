@@ -28,6 +28,7 @@ CACHE_LINE = 64
 
 _GPU_VECTOR_BYTES = 16
 _SECTOR_BYTES = 32
+_MOST_REQUESTS_AT_ONCE = 32
 _CPU_HEIGHTS = (8, 16, 32, 64, 128, 256)
 
 
@@ -190,8 +191,10 @@ def _cpu_kernel(name: str, tiling: Tiling, target: Target, unpacks: bool) -> Pac
     if tiling.transpose_outer:
         step = tiling.rows * tiling.columns if unpacks else tiling.columns
         strips = min(ceil_div(CPU_READ_BYTES, step * tiling.itemsize), in_patch)
+    requests = patch.down.piece * patch.across.piece * tiling.itemsize / (2 * CACHE_LINE)
     source = render(
         "pack", name, target, tiling=tiling, patch=patch, unpacks=unpacks, lanes=lanes,
         strips=strips, strip_pitch=strip_pitch,
+        requests=math.ceil(requests) if 1 <= requests <= _MOST_REQUESTS_AT_ONCE else 0,
     )  # fmt: skip
     return PackingKernel(source, patch, strips * strip_pitch * tiling.itemsize)
