@@ -16,6 +16,7 @@ from smm._core.arrays import operand
 from smm._kernels.packing import Tiling, packing_kernel
 from smm._kernels.targets import gpu_target
 from smm._timer import packing as timer
+from smm._timer.measuring import Method
 
 VARIANTS = list(itertools.product((False, True), repeat=2))
 PLAIN, OUTER, INNER, BOTH = VARIANTS
@@ -220,12 +221,13 @@ def test_the_kernels_compile_for_each_vector_width(arch):
 
 @pytest.mark.parametrize("direction", ["pack", "unpack"])
 def test_the_timer_checks_and_times_each_variant(backend, direction):
-    results = list(timer.time_packing(direction, backend, "int32", (8, 8), 2**13, 3, repeat=1))
+    shape = timer.matrix_shape((8, 8), "int32", 2**13, 3)
+    results = list(timer.time_packing(direction, backend, "int32", (8, 8), shape, Method(0, 1)))
     assert [result.variant for result in results] == ["plain", "inner", "outer", "both"]
     for result in results:
         assert result.ok
-        assert result.shape == (29, 29)
-        assert result.ratio == result.gigabytes_per_second / result.copy_gigabytes_per_second
+        assert (result.matrix_rows, result.matrix_columns) == (29, 29)
+        assert result.ratio == result.gbytes_per_second / result.copy_gbytes_per_second
 
 
 def does_nothing(*arguments, **options):
@@ -252,14 +254,14 @@ def fails_to_launch(*arguments, **options):
 )
 def test_the_timer_gives_a_wrong_kernel_no_speed(cpu, monkeypatch, fault, error):
     monkeypatch.setattr(timer, "move", fault)
-    results = list(timer.time_packing("pack", cpu, "float32", (8, 8), 2**13, 1))
-    assert {(each.ok, each.error) for each in results} == {(False, error)}
-    assert {(each.seconds, each.gigabytes_per_second, each.ratio) for each in results} == {
+    results = list(timer.time_packing("pack", cpu, "float32", (8, 8), (31, 31), Method()))
+    assert {(each.ok, each.failure) for each in results} == {(False, error)}
+    assert {(each.seconds, each.gbytes_per_second, each.ratio) for each in results} == {
         (None, None, None)
     }
 
 
 @pytest.mark.parametrize(("working_set", "padding"), [(100, 0), (2**13, 8), (2**13, -1)])
-def test_the_timer_refuses_what_makes_no_matrix(cpu, working_set, padding):
+def test_the_timer_refuses_what_makes_no_matrix(working_set, padding):
     with pytest.raises(smm.SmmError, match="8x8"):
-        list(timer.time_packing("pack", cpu, "float32", (8, 8), working_set, padding))
+        timer.matrix_shape((8, 8), "float32", working_set, padding)

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +18,7 @@ from smm._kernels.device import DeviceLayout, DeviceParameters, TiledLayout, rea
 from smm._kernels.family import Kernel, ceil_div
 from smm._kernels.rendering import Source, render, render_kernel
 
-_MOST_THREAD_BLOCKS = 2**31 - 1
+_MOST_WARPS = 2**31 - 1
 _SCALE_THREADS = 256
 _SCALE_BLOCKS_PER_MULTIPROCESSOR = 32
 _SCRATCH_ALIGNMENT = 256
@@ -31,11 +32,17 @@ class DeviceArray:
     pointer: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    stream: int | None = None
 
-    @property
+    @cached_property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        data = self.pointer, False
-        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data}
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (self.pointer, False),
+            "stream": self.stream,
+        }
 
 
 class Queue(Protocol):
@@ -74,6 +81,10 @@ class GpuBackend(Backend, ABC):
     def allocate(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         """Return a new array, aligned to 256 bytes."""
 
+    def resident_blocks(self, function: Any, layout: DeviceLayout) -> int:
+        """Return how many thread blocks of a loaded kernel the whole GPU runs at once."""
+        return self.multiprocessors
+
     def bind(self, kernel: Kernel, runs: Runs) -> Product:
         if kernel.problem.deterministic:
             return DeterministicProduct(self, kernel, runs)
@@ -107,84 +118,79 @@ class GpuBackend(Backend, ABC):
     def upload(self, array: NDArray[Any]) -> DeviceArray: ...
 
 
-class StackLauncher:
-    """A loaded stack kernel, with its launch geometry."""
+class GpuProduct(Product, ABC):
+    """A loaded stack kernel. Its schedule decides the tasks and the last arguments.
 
-    def __init__(self, backend: GpuBackend, kernel: Kernel) -> None:
-        layout, parameters, problem = kernel.layout, kernel.parameters, kernel.problem
+    In a `signature`, e stands for an element.
+    """
+
+    def __init__(self, backend: GpuBackend, kernel: Kernel, entries: int, signature: str) -> None:
+        layout, parameters = kernel.layout, kernel.parameters
         assert isinstance(layout, DeviceLayout)
         assert isinstance(parameters, DeviceParameters)
-        self.layout, self._parameters = layout, parameters
-        self._multiprocessors, self._is_complex = backend.multiprocessors, problem.is_complex
-        element = np.dtype(problem.dtype).char
-        signature = f"PPPP{element}" + (f"{element}PPPi" if problem.deterministic else "iii")
+        signature = signature.replace("e", kernel.problem.numpy_dtype.char)
+        self._layout = layout
         self._function = backend.load(render_kernel(kernel), signature, layout.shared_bytes)
-        self._threads, self._shared_bytes = layout.threads, layout.shared_bytes
+        self._task_entries = parameters.task_entries(layout, entries, backend.multiprocessors)
+        self._scalar: Any = complex if kernel.problem.is_complex else float
 
-    def task_entries(self, entries: int) -> int:
-        return self._parameters.task_entries(self.layout, entries, self._multiprocessors)
-
-    def thread_blocks(self, tasks: int) -> int:
-        blocks = self.layout.thread_blocks(tasks)
-        if blocks * self.layout.warps > _MOST_THREAD_BLOCKS:
+    def _geometry(self, tasks: int) -> tuple[Any, int, int, int]:
+        """Return the arguments of `Queue.launch` that come before the kernel's own."""
+        layout = self._layout
+        if layout.thread_blocks(tasks) * layout.warps > _MOST_WARPS:
             raise SmmValueError(f"the stack makes {tasks:,} tasks, too many for a launch; split it")
-        return blocks
-
-    def scalar(self, value: complex) -> complex | float:
-        return complex(value) if self._is_complex else value.real
-
-    def launch(self, queue: Queue, blocks: int, *arguments: Any) -> None:
-        queue.launch(self._function, blocks, self._threads, self._shared_bytes, *arguments)
+        return self._function, layout.thread_blocks(tasks), layout.threads, layout.shared_bytes
 
 
-class AtomicProduct(Product):
+class AtomicProduct(GpuProduct):
     """Warps take equal chunks of the stack, and add to c whenever its block changes."""
 
     scales_named_blocks = False
 
     def __init__(self, backend: GpuBackend, kernel: Kernel, entries: Operand) -> None:
-        self._launcher, self._entries = StackLauncher(backend, kernel), entries
-        self._count = math.prod(entries.shape) // 3
-        self._chunk = self._launcher.task_entries(self._count)
-        self._tasks = ceil_div(self._count, self._chunk)
-        self._blocks = self._launcher.thread_blocks(self._tasks)
+        count = entries.shape[0]
+        super().__init__(backend, kernel, count, "PPPPeiii")
+        blocks = backend.resident_blocks(self._function, self._layout)
+        chunk = self._layout.fill_waves(count, self._task_entries, blocks)
+        tasks = ceil_div(count, chunk)
+        self._entries, self._launch = entries, self._geometry(tasks)
+        self._counts = count, chunk, tasks
 
     def __call__(
         self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, queue: Queue
     ) -> None:
         queue.hold(self)
-        self._launcher.launch(
-            queue, self._blocks, a.pointer, b.pointer, c.pointer, self._entries.pointer,
-            self._launcher.scalar(alpha), self._count, self._chunk, self._tasks,
+        queue.launch(
+            *self._launch, a.pointer, b.pointer, c.pointer, self._entries.pointer,
+            self._scalar(alpha), *self._counts,
         )  # fmt: skip
 
 
-class DeterministicProduct(Product):
+class DeterministicProduct(GpuProduct):
     """Warps take segments of runs. The parts of a long run meet in scratch memory."""
 
     scales_named_blocks = True
 
     def __init__(self, backend: GpuBackend, kernel: Kernel, runs: Runs) -> None:
-        self._backend, self._launcher = backend, StackLauncher(backend, kernel)
-        layout = self._launcher.layout
-        assert isinstance(layout, TiledLayout)
-        segments = longest_first(runs.segments(self._launcher.task_entries(len(runs.entries))))
-        self._tasks = len(segments.table)
-        self._blocks = self._launcher.thread_blocks(self._tasks)
+        super().__init__(backend, kernel, len(runs.entries), "PPPPeePPPi")
+        assert isinstance(self._layout, TiledLayout)
+        segments = longest_first(runs.segments(self._task_entries))
+        self._backend, self._tasks = backend, len(segments.table)
+        self._launch = self._geometry(self._tasks)
         self._entries, self._segments = backend.upload(runs.entries), backend.upload(segments.table)
-        tiles = segments.slots * layout.tiles
+        tiles = segments.slots * self._layout.tiles
         self._ticket_bytes = ceil_div(4 * tiles, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        self._scratch_bytes = self._ticket_bytes + tiles * layout.partial_bytes
+        self._scratch_bytes = self._ticket_bytes + tiles * self._layout.partial_bytes
         self._scratch: dict[Hashable, DeviceArray] = {}
 
     def __call__(
         self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, queue: Queue
     ) -> None:
-        launcher, tickets = self._launcher, self._scratch_for(queue)
+        tickets = self._scratch_for(queue)
         queue.hold(self)
-        launcher.launch(
-            queue, self._blocks, a.pointer, b.pointer, c.pointer, self._entries.pointer,
-            launcher.scalar(alpha), launcher.scalar(beta), self._segments.pointer,
+        queue.launch(
+            *self._launch, a.pointer, b.pointer, c.pointer, self._entries.pointer,
+            self._scalar(alpha), self._scalar(beta), self._segments.pointer,
             tickets + self._ticket_bytes, tickets, self._tasks,
         )  # fmt: skip
 

@@ -90,7 +90,8 @@ def write_output(path: Path, content: str | bytes) -> None:
     data = content.encode() if isinstance(content, str) else content
     try:
         if _is_special(path):
-            path.write_bytes(data)
+            with path.open("ab") as file:
+                file.write(data)
             return
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
         with replacing(path.resolve()) as temporary:
@@ -100,5 +101,5 @@ def write_output(path: Path, content: str | bytes) -> None:
 
 
 def _is_special(path: Path) -> bool:
-    """Tell pipes and devices, such as /dev/stdout, which must not be replaced."""
-    return path.exists() and not path.is_file()
+    """Tell pipes, devices and the command's own output, none of which may be replaced."""
+    return path.exists() and (not path.is_file() or os.path.samestat(path.stat(), os.fstat(1)))

@@ -3,9 +3,12 @@
 import sys
 from collections.abc import Sequence
 
-from smm._commands import time_stacks
+from smm._commands import time_packing, time_stacks
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    time_stacks.main(words, prog_name="smm-timer")
+    if words[:1] in (["pack"], ["unpack"]):
+        time_packing.main(words[1:], prog_name=f"smm-timer {words[0]}", obj=words[0])
+    else:
+        time_stacks.main(words, prog_name="smm-timer")

@@ -1,8 +1,10 @@
 """Looking at users' arrays, on the host or on a device, without copying them."""
 
+import functools
 import math
 import sys
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +15,9 @@ DEFAULT_STREAM = 1
 """CUDA's handle for the legacy default stream. The handle 0 means the same."""
 
 
-class Operand(NamedTuple):
-    """What a launch needs to know of an array."""
+@dataclass(slots=True)
+class Operand:
+    """What a launch needs to know of an array. Not frozen, which would slow every call."""
 
     name: str
     array: Any
@@ -83,7 +86,7 @@ def check_apart(output: Operand, *inputs: Operand) -> None:
             raise SmmValueError(
                 f"{host.name} is on the host but {device.name} is on a GPU; move them to one side"
             )
-        if max(start, other.pointer) < min(end, other.pointer + other.nbytes):
+        if start - other.nbytes < other.pointer < end and other.nbytes and output.nbytes:
             raise SmmValueError(
                 f"{output.name} shares memory with {other.name}; pass a copy of {other.name}"
             )
@@ -138,23 +141,30 @@ def _look_at_numpy(name: str, array: np.ndarray[Any, Any]) -> Operand:
 def _look_at_interface(name: str, array: Any, interface: dict[str, Any]) -> Operand:
     if interface.get("mask") is not None:
         raise SmmTypeError(f"{name} has a mask; pass an array without one")
-    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    shape, strides = tuple(interface["shape"]), interface.get("strides")
+    dtype, nbytes, strides = _form(shape, interface["typestr"], strides and tuple(strides))
     pointer, read_only = interface["data"]
-    strides, stream = interface.get("strides"), interface.get("stream")
-    if strides is not None and _is_contiguous(shape, strides, dtype.itemsize):
-        strides = None
+    stream = interface.get("stream")
     return Operand(
-        name, array, pointer or 0, shape, dtype, math.prod(shape) * dtype.itemsize,
+        name, array, pointer or 0, shape, dtype, nbytes,
         True, not read_only, strides, None if stream is None else stream or DEFAULT_STREAM,
     )  # fmt: skip
 
 
-def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], step: int) -> bool:
-    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if size > 1 and stride != step:
-            return 0 in shape
-        step *= size
-    return True
+@functools.lru_cache(maxsize=1024)
+def _form(
+    shape: tuple[int, ...], typestr: str, strides: tuple[int, ...] | None
+) -> tuple[np.dtype[Any], int, tuple[int, ...] | None]:
+    """Return an array's dtype, its bytes, and its strides unless it is contiguous."""
+    dtype = np.dtype(typestr)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if strides and nbytes:
+        step = dtype.itemsize
+        for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+            if size > 1 and stride != step:
+                return dtype, nbytes, strides
+            step *= size
+    return dtype, nbytes, None
 
 
 _TENSOR_DTYPES: dict[Any, np.dtype[Any]] = {}

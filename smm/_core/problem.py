@@ -152,11 +152,11 @@ def check_switch(name: str, value: Any) -> bool:
 
 def check_scalar(name: str, value: Any, is_complex: bool) -> complex:
     """Return alpha or beta as a Python number, which is real unless the blocks are complex."""
-    if type(value) is float:
-        return value
+    if type(value) is float or (type(value) is int and -1 <= value <= 1):
+        return value  # The usual ones, by the shortest way.
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
-    if type(value) is not int and not isinstance(value, numbers.Complex):
+    if not isinstance(value, numbers.Complex):
         raise SmmTypeError(f"{name} is a {type(value).__name__}; pass a number on the host")
     try:
         number = complex(value)

@@ -8,8 +8,10 @@ from smm._kernels.engines import WarpTile
 from smm._kernels.family import Layout, Parameters, ceil_div
 from smm._kernels.targets import Target
 
-CHUNKS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
+CHUNKS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 EXTENTS = (8, 16, 24, 32, 40, 48, 56, 64, 72, 80)
+
+_FEW_WAVES, _WORTH_A_WAVE = 4, 0.6
 
 
 def real_type(is_double: bool) -> str:
@@ -47,6 +49,14 @@ class DeviceLayout(Layout):
 
     def thread_blocks(self, tasks: int) -> int:
         return ceil_div(tasks * self.warps_per_task, self.warps)
+
+    def fill_waves(self, entries: int, chunk: int, resident_blocks: int) -> int:
+        """Lengthen equal tasks if that spares a last wave which would leave the card half idle."""
+        capacity = resident_blocks * self.warps // self.warps_per_task
+        waves, rest = divmod(ceil_div(entries, chunk), max(capacity, 1))
+        if 1 <= waves <= _FEW_WAVES and 0 < rest < _WORTH_A_WAVE * capacity:
+            return ceil_div(entries, waves * capacity)
+        return chunk
 
 
 @dataclass(frozen=True)

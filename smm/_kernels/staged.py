@@ -7,12 +7,13 @@ from typing import NamedTuple, Self
 from smm._core.problem import Problem
 from smm._kernels.device import CHUNKS, EXTENTS, DeviceParameters, TiledLayout, tiled_fields
 from smm._kernels.engines import ENGINES, Engine, WarpTile, make_engine, usable_engines
-from smm._kernels.family import Kernel, UnfitError, ceil_div, knob, split_evenly
+from smm._kernels.family import Kernel, Layout, UnfitError, ceil_div, knob, split_evenly
 from smm._kernels.targets import Target
 
 _WARP_COUNTS = (1, 2, 3, 4, 5, 6, 8, 9)
 _DEPTHS = (4, 8, 12, 16, 24, 32, 48, 64, 80)
 _SPARE_REGISTERS = 36
+_SMALL_STAGE_BYTES = 4096
 _MOST_COPIES = 96  # By one thread for one stage. They are unrolled.
 
 
@@ -136,13 +137,22 @@ class Staged(DeviceParameters):
                     cost = _cost(problem, tile, down, across)
                     choice = cost, rows, columns, down.warps, across.warps
                     best[warps] = min(best.get(warps, choice), choice)
-        return [cls(16, engine.name, *choice[1:], 16, 3) for choice in sorted(best.values())[:3]]
+        return [cls(16, engine.name, *choice[1:], 16, 3) for choice in sorted(best.values())[:4]]
 
     def _pipelines(self, problem: Problem, target: Target) -> list[Self]:
         """Return the depths and stages that fit this tiling, the usual winners first."""
-        choices = ((32, 2), (16, 3), (48, 2), (16, 2), (8, 3), (8, 2), (4, 2))
-        settings = (replace(self, depth=depth, stages=stages) for depth, stages in choices)
-        return [each for each in settings if Kernel.if_fit(problem, target, each)]
+        m, n, k = problem.triplet
+        # A stage that holds all of k reads each block in one piece, which memory serves best.
+        whole = [(_DEPTHS[-1], 2), (_DEPTHS[-1], 3)] if k <= _DEPTHS[-1] else []
+        if (m + n) * k * problem.itemsize <= _SMALL_STAGE_BYTES:
+            whole.reverse()
+        choices = (*whole, (32, 2), (16, 3), (48, 2), (16, 2), (8, 3), (8, 2), (4, 2))
+        found: dict[Layout, Self] = {}
+        for depth, stages in choices:
+            setting = replace(self, depth=depth, stages=stages)
+            if kernel := Kernel.if_fit(problem, target, setting):
+                found.setdefault(kernel.layout, setting)
+        return list(found.values())
 
 
 def _cut(size: int, fragment: int, most_extent: int, most_warps: int) -> _Cut:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,9 +12,9 @@ from numpy.typing import NDArray
 from smm._backends.base import Backend
 from smm._core.arrays import operand
 from smm._core.errors import CompileError, DeviceError, SmmValueError, host_memory
-from smm._core.problem import check_dimension, check_dtype
 from smm._kernels.packing import Tiling
-from smm._packing import PACKING_DTYPES, move
+from smm._packing import move
+from smm._timer.measuring import Method
 
 VARIANTS = {
     "plain": (False, False),
@@ -25,7 +24,6 @@ VARIANTS = {
 }
 """Each variant's `transpose_inner` and `transpose_outer`."""
 
-_ROUNDS = 5
 _UNWRITTEN = 0xFFFFFFFF
 _COMPARED_WORDS = 2**18
 
@@ -37,48 +35,41 @@ class PackingResult:
     """One variant's check and speed. Bytes read and bytes written both count."""
 
     variant: str
-    shape: tuple[int, int]
-    """The matrix's."""
+    matrix_rows: int
+    matrix_columns: int
     ok: bool
-    copy_gigabytes_per_second: float
+    copy_gbytes_per_second: float
     seconds: float | None = None
-    gigabytes_per_second: float | None = None
+    gbytes_per_second: float | None = None
     ratio: float | None = None
     """The speed over the copy's. Like the two fields above, None unless the variant is right."""
-    error: str | None = None
+    failure: str | None = None
     """What was wrong."""
 
 
 def time_packing(
     direction: Literal["pack", "unpack"],
     backend: Backend,
-    dtype: Any,
+    dtype: str,
     tile: tuple[int, int],
-    working_set: int,
-    padding: int = 0,
-    *,
-    warmup: int = 1,
-    repeat: int = 5,
+    shape: tuple[int, int],
+    method: Method,
 ) -> Iterator[PackingResult]:
-    """Compare every element of each variant with NumPy, and time those that are right.
-
-    The matrix is about square, and `padding` rows and columns short of whole tiles. Together
-    with its tiles it takes about `working_set` bytes.
-    """
-    element = np.dtype(check_dtype("dtype", dtype, PACKING_DTYPES))
-    tile = check_dimension("tile[0]", tile[0]), check_dimension("tile[1]", tile[1])
-    shape = matrix_shape(tile, element.itemsize, working_set, padding)
+    """Compare every element of each variant with NumPy, and time those that are right."""
     with host_memory():
-        bench = _Bench(backend, element, shape, tile, direction == "unpack", warmup, repeat)
+        bench = _Bench(backend, np.dtype(dtype), shape, tile, direction == "unpack", method)
         for variant in VARIANTS:
             yield bench.measure(variant)
 
 
 def matrix_shape(
-    tile: tuple[int, int], itemsize: int, working_set: int, padding: int
+    tile: tuple[int, int], dtype: str, working_set: int, padding: int
 ) -> tuple[int, int]:
-    """Return the shape of the matrix to time. An axis is never padded by a whole tile."""
-    rows, columns = tile
+    """Return a nearly square shape that takes about `working_set` bytes together with its tiles.
+
+    It is `padding` rows and columns short of whole tiles, but never a whole tile.
+    """
+    (rows, columns), itemsize = tile, np.dtype(dtype).itemsize
     if not 0 <= padding < max(tile):
         raise SmmValueError(
             f"padding is {padding}, but the tile is {rows}x{columns}; use 0 to {max(tile) - 1}"
@@ -100,10 +91,10 @@ class _Bench:
 
     def __init__(
         self, backend: Backend, dtype: np.dtype[Any], shape: tuple[int, int], tile: tuple[int, int],
-        unpacks: bool, warmup: int, repeat: int,
+        unpacks: bool, method: Method,
     ) -> None:  # fmt: skip
         self._backend, self._dtype, self._shape, self._tile = backend, dtype, shape, tile
-        self._unpacks, self._warmup, self._repeat = unpacks, warmup, repeat
+        self._unpacks, self._method = unpacks, method
         down, across = Tiling(*tile, dtype.itemsize).counts(shape)
         padded_shape = down * tile[0], across * tile[1], dtype.itemsize // 4
         # Up to 16 GB, every word differs from the others, from the padding and from _UNWRITTEN.
@@ -132,11 +123,11 @@ class _Bench:
         copy_seconds = self._seconds(functools.partial(backend.copy, *flat))
         copy_speed = 2 * self._matrix.nbytes / copy_seconds / 1e9
         if seconds is None:
-            return PackingResult(variant, self._shape, False, copy_speed, error=error)
+            return PackingResult(variant, *self._shape, False, copy_speed, failure=error)
         # Unpacking need not read the padding.
         speed = (self._matrix.nbytes + expected.nbytes) / seconds / 1e9
         return PackingResult(
-            variant, self._shape, True, copy_speed, seconds, speed, speed / copy_speed
+            variant, *self._shape, True, copy_speed, seconds, speed, speed / copy_speed
         )
 
     def _upload(self, words: Words) -> Any:
@@ -156,7 +147,4 @@ class _Bench:
         return f"{wrong:,} of {expected[..., 0].size:,} elements are wrong" if wrong else None
 
     def _seconds(self, call: Callable[[], None]) -> float:
-        for _ in range(self._warmup):
-            call()
-        rounds = (self._backend.time(call, self._repeat).device for _ in range(_ROUNDS))
-        return statistics.median(rounds)
+        return self._method.time(self._backend, call).device

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,8 @@ from smm._backends.gpu import DeviceArray, GpuBackend
 from smm._compilers import Nvcc
 from smm._core.arrays import Operand, is_tensor, look_at
 from smm._core.errors import DeviceError, SmmError, SmmMemoryError, SmmValueError
+from smm._kernels.device import DeviceLayout
+from smm._kernels.family import ceil_div
 from smm._kernels.rendering import Source, render
 from smm._kernels.targets import gpu_target
 
@@ -74,6 +77,7 @@ class CudaBackend(GpuBackend):
         self._process = os.getpid()
         self._functions: dict[str, Any] = {}
         self._modules: dict[bytes, Any] = {}
+        self._resident: dict[tuple[Any, DeviceLayout], int] = {}
         self._round = 0
         with self._context.current():
             self._streams = Streams(self._context)
@@ -107,6 +111,21 @@ class CudaBackend(GpuBackend):
                 self._functions.setdefault(source.text, function)
         return self._functions[source.text]
 
+    def resident_blocks(self, function: Any, layout: DeviceLayout) -> int:
+        if (function, layout) not in self._resident:
+            with self.current():
+                registers = ceil_div(function.num_regs, 8) * 8
+            most, limit = self._context.device.get_attribute, driver.device_attribute
+            # Each of four schedulers has its own registers, and a block takes 1 KiB for itself.
+            warps = 4 * (most(limit.MAX_REGISTERS_PER_MULTIPROCESSOR) // 4 // (registers * 32))
+            self._resident[function, layout] = self.multiprocessors * min(
+                warps // layout.warps,
+                most(limit.MAX_THREADS_PER_MULTIPROCESSOR) // layout.threads,
+                most(limit.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR) // (layout.shared_bytes + 1024),
+                most(limit.MAX_BLOCKS_PER_MULTIPROCESSOR),
+            )
+        return self._resident[function, layout]
+
     def allocate(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         dtype = np.dtype(dtype)
         with self.current():
@@ -133,7 +152,7 @@ class CudaBackend(GpuBackend):
         array = self.allocate(shape, dtype)
         if gpuarray and isinstance(like, gpuarray.GPUArray):
             return gpuarray.GPUArray(shape, dtype, base=array, gpudata=array.pointer)
-        return array
+        return array if like is None else replace(array, stream=look_at("like", like).stream)
 
     def upload(self, array: NDArray[Any]) -> DeviceArray:
         array = np.asarray(array, order="C")

@@ -17,17 +17,21 @@ _EVENT_DISABLE_TIMING = 2
 RELAXED_CAPTURE = 2
 
 
+def _check(name: str, status: int) -> None:
+    if status and status != _NOT_READY:
+        text = c_char_p()
+        _library.cuGetErrorString(status, byref(text))
+        raise DeviceError(f"{name} failed: {(text.value or b'unknown error').decode()}")
+
+
 def _function(name: str, *argtypes: Any) -> Callable[..., bool]:
     """Return a driver function that raises on failure, and returns False for "not ready"."""
     function = _library[name]
     function.argtypes = argtypes
 
     def call(*arguments: Any) -> bool:
-        status = function(*arguments)
-        if status and status != _NOT_READY:
-            text = c_char_p()
-            _library.cuGetErrorString(status, byref(text))
-            raise DeviceError(f"{name} failed: {(text.value or b'unknown error').decode()}")
+        if status := function(*arguments):
+            _check(name, status)
         return not status
 
     return call
@@ -39,10 +43,11 @@ synchronize_stream = _function("cuStreamSynchronize", c_void_p)
 set_bytes = _function("cuMemsetD8Async", c_void_p, ctypes.c_ubyte, c_size_t, c_void_p)
 copy_bytes = _function("cuMemcpyAsync", c_void_p, c_void_p, c_size_t, c_void_p)
 _create_event = _function("cuEventCreate", c_void_p, c_uint)
-_wait_event = _function("cuStreamWaitEvent", c_void_p, c_void_p, c_uint)
+wait_event = _function("cuStreamWaitEvent", c_void_p, c_void_p, c_uint)
 _is_capturing = _function("cuStreamIsCapturing", c_void_p, c_void_p)
 _exchange_capture_mode = _function("cuThreadExchangeStreamCaptureMode", c_void_p)
-_pointer_attributes = _function("cuPointerGetAttributes", c_uint, c_void_p, c_void_p, c_void_p)
+# Called for each array of each launch, so it goes without conversions and keeps Python's lock.
+_pointer_attributes = ctypes.PyDLL(_library._name).cuPointerGetAttributes
 
 
 def create_event() -> int:
@@ -55,7 +60,7 @@ def create_event() -> int:
 def order_after(earlier: int, later: int, event: int) -> None:
     """Make the stream `later` wait for what the stream `earlier` holds now."""
     record_event(event, earlier)
-    _wait_event(later, event, 0)
+    wait_event(later, event, 0)
 
 
 def is_capturing(stream: int) -> bool:
@@ -81,6 +86,7 @@ class PointerQuery:
 
     def __call__(self, pointer: int) -> tuple[int | None, int | None]:
         """Return the GPU, or None for unknown memory; and the context, if the memory has one."""
-        _pointer_attributes(3, _POINTER_ATTRIBUTES, self._places, pointer)
+        if status := _pointer_attributes(3, _POINTER_ATTRIBUTES, self._places, c_void_p(pointer)):
+            _check("cuPointerGetAttributes", status)
         context, memory_type, ordinal = self._values
         return ordinal.value if memory_type.value else None, context.value

@@ -47,11 +47,12 @@ class Streams:
         # A wait takes the event as it is at that moment, so one event serves every link.
         libcuda.order_after(earlier, later, self._link)
 
-    def hold(self, handle: int, owners: object) -> None:
-        """Keep objects alive until a stream has done what it holds now."""
+    def hold(self, handle: int, owners: object) -> int:
+        """Keep objects alive until a stream has done what it has now; return the event for that."""
         event = self._spare_events.pop() if self._spare_events else libcuda.create_event()
         libcuda.record_event(event, handle)
         self._held.setdefault(handle, deque()).append((event, owners))
+        return event
 
     def release_finished(self) -> None:
         """Let go of what finished launches needed."""
@@ -101,13 +102,13 @@ class CudaQueue:
     """One call's launches: after the arrays' producers, and in order with the user's stream."""
 
     def __init__(self, streams: Streams, stream: Any, operands: Sequence[Operand]) -> None:
-        self._streams, self._operands = streams, operands
+        self._streams, self._operands, self._given = streams, operands, stream
         self.joined = choose_stream(stream, operands)
         """The user's stream."""
         self.handle = self.joined
         """The stream that the launches go to."""
         self._stream = stream if isinstance(stream, driver.Stream) else None
-        self._owners: list[object] = [stream, operands]
+        self._owners: list[object] = []
         self._must_hold = self.joined != DEFAULT_STREAM
         self.order: Hashable = self.joined
 
@@ -127,12 +128,14 @@ class CudaQueue:
     ) -> None:
         streams = self._streams
         try:
-            if self.handle != self.joined:
-                streams.order_after(self.handle, self.joined)
             if streams.is_capturing:
-                streams.in_graphs += self._owners[2:]  # The arrays are the user's to keep.
+                streams.in_graphs += self._owners  # The arrays are the user's to keep.
+                if self.handle != self.joined:
+                    streams.order_after(self.handle, self.joined)
             elif self._must_hold:
-                streams.hold(self.joined, self._owners)
+                done = streams.hold(self.handle, (self._owners, self._operands, self._given))
+                if self.handle != self.joined:
+                    libcuda.wait_event(self.joined, done, 0)
         finally:
             self._leave()
         if isinstance(error, driver.Error):
@@ -160,9 +163,9 @@ class CudaQueue:
             # A graph may be replayed on any stream. It cannot wait for work outside the capture.
             streams.is_capturing, self.order = True, object()
         else:
-            for producer in {operand.stream for operand in self._operands}:
-                if producer is not None and producer != joined:
-                    streams.order_after(producer, joined)
+            for operand in self._operands:
+                if operand.stream is not None and operand.stream != joined:
+                    streams.order_after(operand.stream, joined)
                     self._must_hold = True
         if joined != DEFAULT_STREAM and self._stream is None:
             self._stream = streams.side_of(joined)

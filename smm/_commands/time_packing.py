@@ -1,0 +1,107 @@
+"""smm-timer pack, and smm-timer unpack."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+
+from smm._backends.devices import chosen_backend
+from smm._commands.running import Command, check_outputs, show_progress
+from smm._commands.selection import device_option
+from smm._commands.timing_options import method_options, report_options, save_reports
+from smm._core.cells import shown
+from smm._core.problem import check_dimension
+from smm._packing import PACKING_DTYPES
+from smm._timer.measuring import Method
+from smm._timer.packing import VARIANTS, PackingResult, matrix_shape, time_packing
+from smm._timer.reports import figure
+
+_MOST_WORKING_SET = 16 * 10**9
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def _tile(context: Any, parameter: Any, text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*[x,]\s*([0-9]{1,9})\s*", text.lower())
+    if not match:
+        raise click.BadParameter(f"{shown(text)} is not rows and columns, as in 8x8")
+    return check_dimension("--tile", int(match[1])), check_dimension("--tile", int(match[2]))
+
+
+def _bytes(context: Any, parameter: Any, text: str) -> int:
+    number = r"[0-9]+(?:\.[0-9]*)?(?:e\+?[0-9]{1,2})?"
+    match = re.fullmatch(rf"\s*({number})\s*([kmg]i?|)b?\s*", text.lower())
+    if not match or float(match[1]) * _UNITS[match[2]] > _MOST_WORKING_SET:
+        raise click.BadParameter(f"{shown(text)} is not a size of up to 16GB, as in 4096 or 64MB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+@click.command(cls=Command)
+@click.option("--tile", default="8x8", show_default=True, callback=_tile, metavar="ROWSxCOLS")
+@click.option(
+    "--working-set",
+    default="256MB",
+    show_default=True,
+    callback=_bytes,
+    metavar="BYTES",
+    help="The matrix and its tiles together.",
+)
+@click.option(
+    "--padding",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="N",
+    help="The rows and columns by which the matrix falls short of whole tiles.",
+)
+@click.option(
+    "--dtype",
+    "dtypes",
+    type=click.Choice(PACKING_DTYPES, case_sensitive=False),
+    multiple=True,
+    default=("float32", "int32"),
+    show_default=True,
+)
+@device_option
+@method_options
+@report_options
+@click.pass_obj
+def main(
+    direction: Literal["pack", "unpack"],
+    tile: tuple[int, int],
+    working_set: int,
+    padding: int,
+    dtypes: tuple[str, ...],
+    device: str | None,
+    method: Method,
+    json_file: Path | None,
+    csv_file: Path | None,
+) -> int:
+    """Check the four variants of pack or unpack against NumPy, and time them beside a copy."""
+    shapes = {dtype: matrix_shape(tile, dtype, working_set, padding) for dtype in dtypes}
+    check_outputs([json_file, csv_file], [])
+    backend = chosen_backend(device)
+    click.echo(f"Time kernels: {direction}")
+    click.echo(f"# Time {len(shapes) * len(VARIANTS)} variants ...")
+    click.echo(f"# Device: {backend.describe()}")
+
+    rows: list[dict[str, Any]] = []
+    about = {"device": backend.describe(), "direction": direction, "tile": tile}
+    try:
+        with show_progress(len(shapes) * len(VARIANTS)) as progress:
+            for dtype, shape in shapes.items():
+                for result in time_packing(direction, backend, dtype, tile, shape, method):
+                    rows.append({"dtype": dtype, **dataclasses.asdict(result)})
+                    progress.advance(_line("{} x {} {}".format(*tile, dtype), result))
+    finally:
+        save_reports(about, rows, json_file, csv_file)
+    errors = sum(not row["ok"] for row in rows)
+    click.echo(f"# Done, found {errors} errors.")
+    return errors
+
+
+def _line(tile: str, result: PackingResult) -> str:
+    if result.gbytes_per_second is None:
+        return f"ERROR {tile} {result.variant}: {' '.join(str(result.failure).split())}"
+    speeds = f"{figure(result.gbytes_per_second)} | copy {figure(result.copy_gbytes_per_second)}"
+    return f"OK {tile} {result.variant} GB/s {speeds} {result.ratio:.2f}x"
