@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,7 @@ class Operand:
 
 def is_device_array(array: Any) -> bool:
     """Tell device arrays from host data, without asking them to export anything."""
-    if is_tensor(array):
+    if is_from(type(array), "torch", "Tensor"):
         return bool(array.is_cuda)
     return hasattr(type(array), "__cuda_array_interface__") or hasattr(
         array, "__cuda_array_interface__"
@@ -46,22 +47,12 @@ def is_device_array(array: Any) -> bool:
 
 def look_at(name: str, array: Any) -> Operand:
     """Describe a NumPy array or a device array, whatever its strides."""
-    if isinstance(array, np.ndarray):
-        return _look_at_numpy(name, array)
-    if is_tensor(array):
-        return _look_at_tensor(name, array)
-    interface = getattr(array, "__cuda_array_interface__", None)
-    if interface is None:
-        raise SmmTypeError(
-            f"{name} is a {type(array).__name__}; pass a NumPy array, or a device array with "
-            "__cuda_array_interface__ (PyCUDA, CuPy, PyTorch)"
-        )
-    return _look_at_interface(name, array, interface)
+    return _reader(array.__class__)(name, array)
 
 
 def operand(name: str, array: Any, *, output: bool = False) -> Operand:
     """Describe an array that a kernel is to use in place, and refuse one that it cannot."""
-    found = look_at(name, array)
+    found = _reader(array.__class__)(name, array)
     if found.strides is not None:
         raise SmmValueError(
             f"{name} has shape {found.shape} and byte strides {found.strides}, so it is not "
@@ -106,12 +97,9 @@ def common_dtype(first: Operand, *others: Operand) -> str:
 
 def stream_handle(stream: Any) -> int:
     """Return the handle of an integer, or of a PyCUDA, CuPy or PyTorch stream."""
-    handle = stream
-    for attribute in ("cuda_stream", "ptr", "handle"):
-        if hasattr(stream, attribute) and "Stream" in str(type(stream).__mro__):
-            handle = getattr(stream, attribute)
-            break
-    if isinstance(handle, bool) or not isinstance(handle, int | np.integer):
+    attribute = _handle_attribute(stream.__class__)
+    handle = getattr(stream, attribute) if attribute else stream
+    if type(handle) is not int and not isinstance(handle, np.integer):
         raise SmmTypeError(
             f"stream is a {type(stream).__name__}; pass an integer handle, or a PyCUDA, CuPy or "
             "PyTorch stream"
@@ -122,9 +110,27 @@ def stream_handle(stream: Any) -> int:
     return int(handle) or DEFAULT_STREAM
 
 
-def is_tensor(array: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+def is_from(kind: type, module: str, name: str) -> bool:
+    """Tell whether a type is a library's class, without importing the library."""
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+
+@functools.lru_cache(maxsize=64)
+def _reader(kind: type) -> Callable[[str, Any], Operand]:
+    if issubclass(kind, np.ndarray):
+        return _look_at_numpy
+    if is_from(kind, "torch", "Tensor"):
+        return _look_at_tensor
+    return _look_at_gpuarray if is_from(kind, "pycuda.gpuarray", "GPUArray") else _look_at_interface
+
+
+@functools.lru_cache(maxsize=64)
+def _handle_attribute(kind: type) -> str | None:
+    """Return where a library's stream keeps its handle. Arrays and events have such names too."""
+    is_stream = any("Stream" in base.__name__ for base in kind.__mro__)
+    names = {"torch": "cuda_stream", "cupy": "ptr", "pycuda": "handle"}
+    libraries = (base.__module__.partition(".")[0] for base in kind.__mro__ if is_stream)
+    return next((names[library] for library in libraries if library in names), None)
 
 
 def _look_at_numpy(name: str, array: np.ndarray[Any, Any]) -> Operand:
@@ -138,7 +144,22 @@ def _look_at_numpy(name: str, array: np.ndarray[Any, Any]) -> Operand:
     )  # fmt: skip
 
 
-def _look_at_interface(name: str, array: Any, interface: dict[str, Any]) -> Operand:
+def _look_at_gpuarray(name: str, array: Any) -> Operand:
+    """Ask PyCUDA directly, in half the time that its interface takes."""
+    strides = None if array.flags.c_contiguous or not array.nbytes else array.strides
+    pointer = int(array.gpudata) if array.nbytes else 0
+    return Operand(
+        name, array, pointer, array.shape, array.dtype, array.nbytes, True, True, strides
+    )
+
+
+def _look_at_interface(name: str, array: Any) -> Operand:
+    interface = getattr(array, "__cuda_array_interface__", None)
+    if interface is None:
+        raise SmmTypeError(
+            f"{name} is a {type(array).__name__}; pass a NumPy array, or a device array with "
+            "__cuda_array_interface__ (PyCUDA, CuPy, PyTorch)"
+        )
     if interface.get("mask") is not None:
         raise SmmTypeError(f"{name} has a mask; pass an array without one")
     shape, strides = tuple(interface["shape"]), interface.get("strides")

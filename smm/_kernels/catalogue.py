@@ -1,7 +1,7 @@
 """The kernel families of each platform, and the rules that rank them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from smm._core.problem import Problem
@@ -13,27 +13,33 @@ from smm._kernels.staged import Staged
 from smm._kernels.targets import Target
 from smm._kernels.vector import Vector
 
-_WIDEST_DIRECT = 32
+_LARGEST_DIRECT = 32 * 32
+_TINY = 256
+"""Blocks of up to so many elements never repay the way through shared memory."""
 
 
-def families(problem: Problem, target: Target) -> tuple[type[Parameters], ...]:
-    """Return the families that compete for a problem, the likely winner first."""
-    if target.platform == "c":
-        return (Vector,)
-    m, n, _ = problem.triplet
-    return (Direct, Staged) if m * n <= _WIDEST_DIRECT**2 else (Staged, Direct)
+def families(target: Target) -> tuple[type[Parameters], ...]:
+    """Return the families that a table may name."""
+    return (Vector,) if target.platform == "c" else (Direct, Staged)
 
 
-def guesses(problem: Problem, target: Target, family: type[Parameters]) -> list[Kernel]:
-    """Return a family's guesses that fit, best first."""
-    kernels = (Kernel.if_fit(problem, target, each) for each in family.guesses(problem, target))
-    return [kernel for kernel in kernels if kernel]
+def all_guesses(problem: Problem, target: Target) -> Iterator[Kernel]:
+    """Yield the guesses of the families that are worth trying, the likely winner first."""
+    m, n, k = problem.triplet
+    ranked = families(target)
+    if target.platform != "c" and m * n > _LARGEST_DIRECT:
+        ranked = Staged, Direct
+    elif target.platform != "c" and m * n <= _TINY and (m + n) * k <= _TINY:
+        ranked = (Direct,)
+    for family in ranked:
+        for parameters in family.guesses(problem, target):
+            if kernel := Kernel.if_fit(problem, target, parameters):
+                yield kernel
 
 
 def by_rule(problem: Problem, target: Target) -> Kernel:
     """Return the best guess that needs no measurement."""
-    ranked = families(problem, target)
-    return next(kernel for family in ranked for kernel in guesses(problem, target, family))
+    return next(all_guesses(problem, target))
 
 
 def naive_kernel(problem: Problem, target: Target) -> Kernel:
@@ -50,7 +56,7 @@ def to_settings(parameters: Parameters) -> dict[str, Any]:
 
 def from_settings(settings: Mapping[str, Any], problem: Problem, target: Target) -> Kernel | None:
     """Return the kernel for stored settings, or None if they are retired or do not fit."""
-    for family in families(problem, target):
+    for family in families(target):
         if family.family == settings.get("family"):
             steps = family.knobs()
             if settings.keys() - {"family"} != steps.keys():

@@ -10,6 +10,7 @@ from smm._core.problem import Problem
 from smm._core.stacks import Indices, Runs
 
 _GATHERED_BYTES = 8 * 2**20
+_COMPARED_BYTES = 2**18
 
 
 class Verdict(NamedTuple):
@@ -50,8 +51,11 @@ class Reference:
 
     def judge(self, found: NDArray[Any]) -> Verdict:
         """Compare every element, to the tolerance of its own block."""
+        errors, step = np.empty(len(found)), max(1, _COMPARED_BYTES // found[0].nbytes)
         with np.errstate(all="ignore"):
-            errors = np.abs(found - self._expected).max(axis=(1, 2))
+            for start in range(0, len(found), step):
+                part = slice(start, start + step)
+                errors[part] = np.abs(found[part] - self._expected[part]).max(axis=(1, 2))
         return Verdict(bool(np.all(errors <= self._tolerances)), float(errors.max()))
 
 

@@ -1,6 +1,7 @@
 """Measuring one problem's candidates. No time counts until the answer behind it is checked."""
 
 import math
+import time
 
 from smm._core.errors import SmmError
 from smm._kernels.family import Kernel
@@ -16,10 +17,16 @@ _GPU_ROUND_SECONDS, _CPU_ROUND_SECONDS = 0.0004, 0.01
 _FINAL_TURNS = 3
 
 
+class OutOfTimeError(Exception):
+    """The budget is spent. It never reaches a user."""
+
+
 class Judge:
     """Times kernels on one trial, and keeps the reason for each rejection."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, deadline: float) -> None:
+        self._deadline = deadline
+        self._right: set[Kernel] = set()
         self._trial, self._backend = trial, trial.backend
         seconds = _CPU_ROUND_SECONDS if self._backend.is_host else _GPU_ROUND_SECONDS
         self._method = Method(round_seconds=seconds)
@@ -27,7 +34,9 @@ class Judge:
         self.rejected: dict[Kernel, str] = {}
 
     def measure(self, kernel: Kernel, to_beat: float) -> float:
-        """Return a kernel's seconds. A slow one gets one round, and a new leader a check."""
+        """Return a kernel's seconds. A slow one is dropped after one round."""
+        if time.monotonic() > self._deadline:
+            raise OutOfTimeError
         self.tried += 1
         try:
             contender = self._contender(kernel)
@@ -35,17 +44,26 @@ class Judge:
             seconds = self._round(contender, repeat)
             if seconds < _SLOW * to_beat:
                 seconds = min(seconds, self._round(contender, repeat))
-            return seconds if seconds >= to_beat or self._is_right(kernel, contender) else math.inf
         except SmmError as error:
             self.rejected[kernel] = str(error)
             return math.inf
+        return seconds
+
+    def is_right(self, kernel: Kernel) -> bool:
+        if kernel not in self._right and kernel not in self.rejected:
+            verdict = self._trial.check(self._contender(kernel))
+            if verdict.ok:
+                self._right.add(kernel)
+            else:
+                self.rejected[kernel] = f"a wrong answer, with max_error {verdict.max_error:.2g}"
+        return kernel in self._right
 
     def decide(self, incumbent: Kernel, challenger: Kernel) -> tuple[Kernel, float, float | None]:
         """Return the winner, its GFLOP/s, and the incumbent's unless that was rejected.
 
         The two take turns anew, since the search favours kernels that were timed luckily.
         """
-        finalists = [k for k in dict.fromkeys((incumbent, challenger)) if k not in self.rejected]
+        finalists = [k for k in dict.fromkeys((incumbent, challenger)) if self.is_right(k)]
         contenders = {kernel: self._contender(kernel) for kernel in finalists}
         seconds = dict.fromkeys(finalists, math.inf)
         method = Method(warmup=1, rounds=1, round_seconds=5 * self._method.round_seconds)
@@ -54,7 +72,7 @@ class Judge:
                 seconds[kernel] = min(
                     seconds[kernel], method.time(self._backend, contender.call).device
                 )
-        speeds = {kernel: self._trial.flops / time / 1e9 for kernel, time in seconds.items()}
+        speeds = {kernel: self._trial.flops / least / 1e9 for kernel, least in seconds.items()}
         before = speeds.get(incumbent)
         winner = incumbent if before and speeds[challenger] < MARGIN * before else challenger
         return winner, speeds[winner], before
@@ -64,9 +82,3 @@ class Judge:
 
     def _round(self, contender: Contender, repeat: int) -> float:
         return self._backend.time(contender.call, repeat).device
-
-    def _is_right(self, kernel: Kernel, contender: Contender) -> bool:
-        verdict = self._trial.check(contender)
-        if not verdict.ok:
-            self.rejected[kernel] = f"a wrong answer, with max_error {verdict.max_error:.2g}"
-        return verdict.ok

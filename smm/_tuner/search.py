@@ -6,12 +6,19 @@ compiled together, and explores launch settings, which need no compiler, on the 
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from smm._kernels.family import Kernel, Parameters
 
-Measure = Callable[[Kernel, float], float]
-"""Returns a kernel's seconds, given those to beat; infinity if it is wrong or does not run."""
+
+class Referee(Protocol):
+    def measure(self, kernel: Kernel, to_beat: float) -> float:
+        """Return a kernel's seconds, or infinity if it does not run."""
+
+    def is_right(self, kernel: Kernel) -> bool:
+        """Check a kernel's answer."""
+
 
 _GAIN = 0.99
 """A step must take the time below this share to count as one."""
@@ -23,8 +30,10 @@ _MOST_ROUNDS = 6
 class Search:
     """`next_round` and `measure_round` alternate until a round is empty."""
 
-    def __init__(self, starts: Iterable[Kernel], measure: Measure) -> None:
-        self._measure = measure
+    def __init__(self, starts: Iterable[Kernel], referee: Referee) -> None:
+        self._referee = referee
+        self.best: Kernel | None = None
+        """The fastest kernel so far. Its answer has been checked."""
         self._seconds: dict[Kernel, float] = {}
         self._seen: set[object] = set()
         self._climbed: dict[str, Kernel] = {}
@@ -33,11 +42,6 @@ class Search:
         self._hopeless: set[tuple[str, str, bool]] = set()
         self._rounds = 0
         self._starts = self._unseen(starts)
-
-    @property
-    def best(self) -> Kernel | None:
-        """The fastest right kernel so far."""
-        return self._fastest(self._seconds)
 
     def next_round(self) -> list[Kernel]:
         self._rounds += 1
@@ -54,10 +58,13 @@ class Search:
             self._time(kernel)
             if self._is_contending(kernel):
                 self._climb_launch_settings(kernel)
+            while (leader := self._fastest(self._seconds)) and not self._referee.is_right(leader):
+                self._seconds[leader] = math.inf
+            self.best = leader
 
     def _time(self, kernel: Kernel) -> float:
         best = min(self._seconds.values(), default=math.inf)
-        self._seconds[kernel] = self._measure(kernel, best)
+        self._seconds[kernel] = self._referee.measure(kernel, best)
         return self._seconds[kernel]
 
     def _is_contending(self, kernel: Kernel) -> bool:

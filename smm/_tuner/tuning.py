@@ -14,11 +14,11 @@ from threadpoolctl import threadpool_limits
 
 from smm._core.problem import Problem
 from smm._core.threads import core_count
-from smm._kernels.catalogue import families, from_settings, guesses, to_settings
+from smm._kernels.catalogue import all_guesses, from_settings, to_settings
 from smm._kernels.family import Kernel
 from smm._kernels.rendering import render_kernel
 from smm._timer.trials import Bench, Case, Trial
-from smm._tuner.judging import Judge
+from smm._tuner.judging import Judge, OutOfTimeError
 from smm._tuner.search import Search
 from smm._tuning.choice import knowledge
 from smm._tuning.tables import Table, Tuned, add_to_table, own_table
@@ -39,22 +39,13 @@ class Finding:
     rejected: Mapping[Kernel, str]
 
 
-class _OutOfTimeError(Exception):
-    pass
-
-
 class _Job:
     """One problem's search, and the round that it waits for."""
 
     def __init__(self, trial: Trial, starts: list[Kernel], footprint: int, deadline: float) -> None:
-        self.incumbent, self.judge, self.footprint = starts[0], Judge(trial), footprint
-
-        def measure(kernel: Kernel, to_beat: float) -> float:
-            if time.monotonic() > deadline:
-                raise _OutOfTimeError
-            return self.judge.measure(kernel, to_beat)
-
-        self.search = Search(starts, measure)
+        self.incumbent, self.footprint = starts[0], footprint
+        self.judge = Judge(trial, deadline)
+        self.search = Search(starts, self.judge)
         self.round = self.search.next_round()
 
 
@@ -78,7 +69,7 @@ class Tuner:
         self._report = report
         self._waiting, self._deadline = deque(cases), time.monotonic() + budget
         try:
-            with suppress(_OutOfTimeError), ThreadPoolExecutor(1) as background:
+            with suppress(OutOfTimeError), ThreadPoolExecutor(1) as background:
                 self._search_all(background)
         finally:
             self._conclude([job for job in self._active if job.search.best], finished=False)
@@ -132,7 +123,7 @@ class Tuner:
         return [
             self._saved_kernel(problem) or known.choose(problem).kernel,
             *islice(known.predictor.borrowed(problem, target), _BORROWED),
-            *(k for family in families(problem, target) for k in guesses(problem, target, family)),
+            *all_guesses(problem, target),
         ]
 
     def _saved_kernel(self, problem: Problem) -> Kernel | None:

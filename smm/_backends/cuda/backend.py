@@ -21,7 +21,7 @@ from smm._backends.cuda.memory import Memory
 from smm._backends.cuda.streams import NON_BLOCKING, CudaQueue, Streams
 from smm._backends.gpu import DeviceArray, GpuBackend
 from smm._compilers import Nvcc
-from smm._core.arrays import Operand, is_tensor, look_at
+from smm._core.arrays import Operand, is_from, look_at
 from smm._core.errors import DeviceError, SmmError, SmmMemoryError, SmmValueError
 from smm._kernels.device import DeviceLayout
 from smm._kernels.family import ceil_div
@@ -51,7 +51,7 @@ def ordinal_of(operand: Operand) -> int:
     """Return the GPU that holds an array."""
     if operand.ordinal is not None:
         return operand.ordinal
-    ordinal, _ = libcuda.PointerQuery()(operand.pointer)
+    ordinal, _ = libcuda.place_of(operand.pointer)
     if ordinal is None:
         raise SmmValueError(
             f"{operand.name} points to memory that CUDA does not know; pass a live device array"
@@ -143,15 +143,16 @@ class CudaBackend(GpuBackend):
             ) from error
 
     def _empty_like(self, shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
-        if is_tensor(like):
+        if is_from(type(like), "torch", "Tensor"):
             return like.new_empty(shape, dtype=getattr(sys.modules["torch"], np.dtype(dtype).name))
-        cupy, gpuarray = sys.modules.get("cupy"), sys.modules.get("pycuda.gpuarray")
-        if cupy and isinstance(like, cupy.ndarray):
+        if is_from(type(like), "cupy", "ndarray"):
             with like.device:
-                return cupy.empty(shape, dtype)
+                return sys.modules["cupy"].empty(shape, dtype)
         array = self.allocate(shape, dtype)
-        if gpuarray and isinstance(like, gpuarray.GPUArray):
-            return gpuarray.GPUArray(shape, dtype, base=array, gpudata=array.pointer)
+        if is_from(type(like), "pycuda.gpuarray", "GPUArray"):
+            return sys.modules["pycuda.gpuarray"].GPUArray(
+                shape, dtype, base=array, gpudata=array.pointer
+            )
         return array if like is None else replace(array, stream=look_at("like", like).stream)
 
     def upload(self, array: NDArray[Any]) -> DeviceArray:
@@ -193,6 +194,7 @@ class CudaBackend(GpuBackend):
         self._round += 1
         with self.queue(None) as queue:
             queue.launch(gate, 1, 1, 0, opened.ctypes.data, _GATE_PATIENCE_CYCLES, self._round)
+        with self.current():
             start.record()
         try:
             began = time.perf_counter()

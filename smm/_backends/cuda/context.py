@@ -1,12 +1,15 @@
 """A GPU's primary context, which PyTorch and CuPy use too."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from pycuda import driver
 
 from smm._backends.cuda import libcuda
-from smm._core.errors import DeviceError, SmmError, SmmMemoryError
+from smm._core.arrays import Operand
+from smm._core.errors import DeviceError, SmmError, SmmMemoryError, SmmValueError
+
+_MOST_PLACED = 1024
 
 
 class Context:
@@ -18,6 +21,34 @@ class Context:
         context = self.device.retain_primary_context()
         self.handle: int = context.handle
         self.push, self.pop = context.push, driver.Context.pop
+        self._placed: dict[int, int] = {}
+        """The identity of the array that was last found here at each pointer."""
+
+    def check_placement(self, operands: Iterable[Operand]) -> None:
+        """Refuse memory that this context's kernels cannot use, or cannot be ordered with."""
+        for each in operands:
+            if each.ordinal != self.ordinal and self._placed.get(each.pointer) != id(each.array):
+                self._check_new(each)
+
+    def _check_new(self, operand: Operand) -> None:
+        ordinal, context = operand.ordinal, None
+        if ordinal is None:
+            if not operand.nbytes:
+                return
+            ordinal, context = libcuda.place_of(operand.pointer)
+        if ordinal != self.ordinal:
+            place = "in memory that CUDA does not know" if ordinal is None else f"on cuda:{ordinal}"
+            raise SmmValueError(
+                f"{operand.name} is {place}, but the work runs on cuda:{self.ordinal}; move it"
+            )
+        if context and context != self.handle:
+            raise SmmValueError(
+                f"{operand.name} belongs to a CUDA context of its own, but smm uses the primary "
+                "one; import pycuda.autoprimaryctx in place of pycuda.autoinit"
+            )
+        if len(self._placed) >= _MOST_PLACED:
+            self._placed.clear()
+        self._placed[operand.pointer] = id(operand.array)
 
     @contextmanager
     def current(self) -> Iterator[None]:

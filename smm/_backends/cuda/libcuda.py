@@ -8,6 +8,7 @@ from typing import Any
 from smm._core.errors import DeviceError
 
 _library = ctypes.CDLL("libcuda.so.1")
+_quick_library = ctypes.PyDLL("libcuda.so.1")  # Keeps Python's lock, for calls that never wait.
 
 _NOT_READY = 600
 _POINTER_CONTEXT, _POINTER_MEMORY_TYPE, _POINTER_DEVICE_ORDINAL = 1, 2, 9
@@ -46,8 +47,8 @@ _create_event = _function("cuEventCreate", c_void_p, c_uint)
 wait_event = _function("cuStreamWaitEvent", c_void_p, c_void_p, c_uint)
 _is_capturing = _function("cuStreamIsCapturing", c_void_p, c_void_p)
 _exchange_capture_mode = _function("cuThreadExchangeStreamCaptureMode", c_void_p)
-# Called for each array of each launch, so it goes without conversions and keeps Python's lock.
-_pointer_attributes = ctypes.PyDLL(_library._name).cuPointerGetAttributes
+_pointer_attributes = _function("cuPointerGetAttributes", c_uint, c_void_p, c_void_p, c_void_p)
+_current_context = _quick_library.cuCtxGetCurrent
 
 
 def create_event() -> int:
@@ -77,16 +78,16 @@ def exchange_capture_mode(mode: int) -> int:
     return value.value
 
 
-class PointerQuery:
-    """Asks whose memory a pointer is. Its buffers are reused, so it serves one thread at a time."""
+def current_context() -> int | None:
+    """Return the handle of this thread's context."""
+    context = c_void_p()
+    _current_context(byref(context))
+    return context.value
 
-    def __init__(self) -> None:
-        self._values = c_void_p(), c_uint(), c_int()
-        self._places = (c_void_p * 3)(*map(ctypes.addressof, self._values))
 
-    def __call__(self, pointer: int) -> tuple[int | None, int | None]:
-        """Return the GPU, or None for unknown memory; and the context, if the memory has one."""
-        if status := _pointer_attributes(3, _POINTER_ATTRIBUTES, self._places, c_void_p(pointer)):
-            _check("cuPointerGetAttributes", status)
-        context, memory_type, ordinal = self._values
-        return ordinal.value if memory_type.value else None, context.value
+def place_of(pointer: int) -> tuple[int | None, int | None]:
+    """Return a pointer's GPU, or None for unknown memory; and its context, if it has one."""
+    context, memory_type, ordinal = values = c_void_p(), c_uint(), c_int()
+    places = (c_void_p * 3)(*map(ctypes.addressof, values))
+    _pointer_attributes(3, _POINTER_ATTRIBUTES, places, pointer)
+    return ordinal.value if memory_type.value else None, context.value
