@@ -1,6 +1,8 @@
 """Every test runs apart from the user's cache, tuning tables and settings."""
 
+import importlib
 import os
+import shlex
 import shutil
 from types import SimpleNamespace
 
@@ -59,3 +61,24 @@ def cpu():
 def backend(request):
     """Each back end. The public functions work on arrays from its `upload`."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def tables(tmp_path, monkeypatch):
+    """An empty folder for the user's tuning tables."""
+    monkeypatch.setenv("SMM_TUNING_DIR", str(tmp_path / "tables"))
+    return tmp_path / "tables"
+
+
+@pytest.fixture
+def command(tmp_path, tables, monkeypatch, capsys):
+    """Runs a command in an empty folder; returns its status, its lines and its standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, arguments):
+        with pytest.raises(SystemExit) as ending:
+            importlib.import_module(f"smm._commands.{name}").main(shlex.split(arguments))
+        output, complaints = capsys.readouterr()
+        return ending.value.code, output.splitlines(), complaints
+
+    return run

@@ -250,7 +250,7 @@ def test_blocks_beyond_element_2_to_the_31(variant):
 @pytest.mark.gpu
 @each_variant
 def test_in_allocations_of_their_own_for_compute_sanitizer(cuda, variant):
-    """With no slack around the arrays, memcheck sees any stray access. See docs/development.md."""
+    """With no slack around the arrays, memcheck sees any stray access. See docs/architecture.md."""
     from pycuda import gpuarray
 
     if variant.engine == "mma" and not cuda.target.has_fast_float64:

@@ -265,3 +265,18 @@ def test_the_timer_gives_a_wrong_kernel_no_speed(cpu, monkeypatch, fault, error)
 def test_the_timer_refuses_what_makes_no_matrix(working_set, padding):
     with pytest.raises(smm.SmmError, match="8x8"):
         timer.matrix_shape((8, 8), "float32", working_set, padding)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(128, 192), (67, 131)], ids=str)
+def test_in_allocations_of_their_own_for_compute_sanitizer(cuda, shape):
+    from pycuda import gpuarray
+
+    matrix = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    flags = {"transpose_inner": True, "transpose_outer": True}
+    with cuda.current():
+        tiles = smm.pack(gpuarray.to_gpu(matrix), (8, 16), **flags).get()
+        whole = smm.unpack(gpuarray.to_gpu(tiles), shape, **flags).get()
+        flat = smm.dbcsr.transpose([0], gpuarray.to_gpu(matrix.ravel()), *shape[::-1]).get()
+    np.testing.assert_array_equal(whole, matrix)
+    np.testing.assert_array_equal(flat, matrix.T.ravel())

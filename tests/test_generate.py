@@ -1,0 +1,80 @@
+"""smm-generate writes self-contained kernels and their manifest, with no GPU."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import smm
+from smm._compilers import Nvcc, compiler_for, find_target
+from smm._core.errors import CompileError
+
+SAMPLES = Path(__file__).parents[1] / "generated" / "samples"
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def test_one_file_a_triplet_with_its_name_and_launch_geometry(command, tmp_path):
+    status, _, _ = command("generate", "--sizes '5 64' 5x5x5 --dtype float32 --op-b T --atomic")
+    kernels = manifest(tmp_path / "generated")["kernels"]
+    assert (status, len(kernels), len(list(tmp_path.glob("generated/*.cu")))) == (0, 8, 8)
+    for kernel in kernels:
+        text, launch = (tmp_path / "generated" / kernel["file"]).read_text(), kernel["launch"]
+        options = {"dtype": "float32", "op_b": "T", "deterministic": False}
+        assert text == smm.render(kernel["m"], kernel["n"], kernel["k"], **options)
+        assert f"\n{kernel['name']}(" in text
+        assert f"of {launch['threads']} threads, with {launch['shared_bytes']} bytes" in text
+        assert "#include" not in text
+
+
+@pytest.mark.parametrize("target", ["cuda", "hip", "c"])
+def test_compile_builds_each_file(command, tmp_path, target):
+    try:
+        compiler_for(find_target(target))
+    except CompileError as error:
+        pytest.skip(str(error))
+    status, _, _ = command("generate", f"5x7x3 --target {target} --compile --out 'my kernels'")
+    (kernel,) = manifest(tmp_path / "my kernels")["kernels"]
+    binary = (tmp_path / "my kernels" / kernel["binary"]).read_bytes()
+    assert status == 0
+    assert binary.startswith(b"\x7fELF")
+    assert kernel["name"].encode() in binary
+
+
+def test_without_nvcc_only_compiling_fails(command, monkeypatch):
+    monkeypatch.setenv("SMM_NVCC", "no-such-nvcc")
+    assert command("generate", "5x5x5")[0] == 0
+    status, _, message = command("generate", "5x5x5 --compile")
+    assert status == 255
+    assert "install the CUDA toolkit" in message
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_an_nvcc_that_refuses_names_the_remedy_and_nothing_is_cached(monkeypatch):
+    source = smm.render(2, 2, 2)
+    with pytest.raises(CompileError, match=r"(?s)nvcc failed.*sm_999.*\$SMM_NVCC"):
+        Nvcc("sm_999").build(source)
+    with monkeypatch.context() as patch:
+        patch.setenv("NVCC_CCBIN", "/no/such/compiler")
+        with pytest.raises(CompileError, match=r"(?s)nvcc failed.*\$NVCC_CCBIN"):
+            Nvcc("sm_90").build(source)
+    assert Nvcc("sm_90").build(source).startswith(b"\x7fELF")
+
+
+def test_the_samples_are_what_smm_generates_today(command, tmp_path):
+    """To renew them, run these arguments with --out generated/samples/TARGET."""
+    for arguments in [
+        "23x23x23 64x64x64 --target cuda",
+        "23x23x23 --target hip",
+        "23x23x23 --target c --arch x86-64-v3",
+    ]:
+        target = arguments.partition("--target ")[2].split()[0]
+        assert command("generate", f"{arguments} --out {target}")[0] == 0
+        fresh, kept = (
+            {path.name: path.read_text() for path in (root / target).iterdir()}
+            for root in (tmp_path, SAMPLES)
+        )
+        assert fresh == kept, arguments
