@@ -42,7 +42,9 @@ def pack(
         check_switch("transpose_outer", transpose_outer),
     )
     backend = backend_for(None, source)
-    tiles = backend.empty(tiling.packed_shape(source.shape), source.dtype, like=matrix)
+    tiles = backend.empty(
+        tiling.packed_shape(source.shape), source.dtype, like=matrix, stream=stream
+    )
     move(backend, tiling, source, operand("tiles", tiles), unpacks=False, stream=stream)
     return tiles
 
@@ -82,7 +84,7 @@ def unpack(
             "transpose_outer that it was packed with"
         )
     backend = backend_for(None, source)
-    matrix = backend.empty(shape, source.dtype, like=tiles)
+    matrix = backend.empty(shape, source.dtype, like=tiles, stream=stream)
     move(backend, tiling, operand("matrix", matrix), source, unpacks=True, stream=stream)
     return matrix
 

@@ -1,7 +1,7 @@
 """Stack products: planning them, and running a plan."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
@@ -28,12 +28,12 @@ class PlanInfo:
     """Such as "cpu" or "cuda:0"."""
     source: str
     """Says "autotuned" if a tuning table supplied the parameters, else "predicted"."""
-    parameters: Mapping[str, Any]
+    parameters: Mapping[str, Any] = field(hash=False)
     """The kernel's parameters, for reports. Their names and values may change in any release."""
 
 
 class StackPlan:
-    """A stack, prepared for many products. Get one from `plan_stack`.
+    """A stack, prepared for many products. Get one from `plan_stack`, never by calling this class.
 
     A plan owns a copy of its stack. Any thread may call it, on any stream.
     """
@@ -91,8 +91,11 @@ class StackPlan:
     ) -> None:
         # As in BLAS, a and b are not read when alpha is 0.
         product = self._product if alpha != 0 else None
+        scales_first = beta != 1 and not (product and self._fuses_beta)
+        if scales_first and beta != 0:
+            self._backend.prepare_scaling(self._dtype)
         with self._backend.queue(stream, c, a, b) as queue:
-            if beta != 1 and not (product and self._fuses_beta):
+            if scales_first:
                 if product:
                     product.reserve(queue)
                 self._backend.scale(c, beta, queue)
@@ -110,6 +113,8 @@ class StackPlan:
         left, right, out = (look_at(each.name, backend.upload(each.array)) for each in (a, b, c))
         self._run(left, right, out, alpha, beta, stream)
         c.array[...] = backend.download(out.array, stream)
+        del left, right, out
+        backend.free_dropped()
 
     def _mismatch(self, *operands: Operand) -> SmmError:
         for found, shape in zip(operands, self._shapes, strict=True):
@@ -133,12 +138,14 @@ def plan_stack(
     op_b: str = "N",
     deterministic: bool = True,
     device: str | None = None,
+    stream: Any = None,
 ) -> StackPlan:
     """Check and sort a stack, and compile its kernel, once for many products.
 
-    The arguments are those of `multiply_stack`. The values of a, b and c are not read.
+    The arguments are those of `multiply_stack`. The values of a, b and c are not read, and
+    `stream` only says where a stack on the GPU may still be being written.
     """
-    return _plan(a, b, c, stack, op_a, op_b, deterministic, device, None)
+    return _plan(a, b, c, stack, op_a, op_b, deterministic, device, stream)
 
 
 def multiply_stack(

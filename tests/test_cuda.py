@@ -3,6 +3,7 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -229,6 +230,43 @@ def test_plans_give_their_device_memory_back(cuda):
         return cuda._memory._pool.active_bytes
 
     assert pooled_bytes() >= pooled_bytes()
+
+
+def test_copies_of_host_arrays_leave_the_card_when_the_call_returns(cuda):
+    a = np.ones((2**22, 2, 2))
+    smm.multiply_stack(a, a, a.copy(), [(0, 0, 0)], device="cuda")
+    assert not cuda._memory._waiting
+    assert not cuda._memory._dropped
+
+
+def test_unplanned_calls_leave_a_capture_on_a_blocking_stream_whole(cupy):
+    product, stream = Product(cupy.asarray), cupy.cuda.Stream()
+    arrays, on_device = (product.a, product.b, product.c), cupy.asarray(product.stack)
+    del product.plan  # Its memory now waits for the default stream, which the capture forbids.
+    with stream:
+        stream.begin_capture()
+        smm.multiply_stack(*arrays, product.stack)
+        with pytest.raises(ValueError, match="make a plan beforehand"):
+            smm.multiply_stack(*arrays, on_device)
+        graph = stream.end_capture()
+        graph.launch()
+        product.check(product.c.get())
+
+
+def test_planning_and_packing_keep_to_the_stream_that_they_are_given(cuda, torch, tensors):
+    stream, stack = torch.cuda.Stream(), torch.from_numpy(tensors.stack).cuda()
+    late = torch.zeros_like(stack)
+    # Unlike a tensor, this announces no stream.
+    silent = SimpleNamespace(__cuda_array_interface__=late.__cuda_array_interface__)
+    smm.pack(silent, (4, 4))
+    smm.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(A_LONG_WHILE)
+        late.copy_(stack)
+    tiles = smm.pack(silent, (4, 4), stream=stream)
+    assert tiles.__cuda_array_interface__["stream"] == stream.cuda_stream
+    plan = smm.plan_stack(tensors.a, tensors.b, tensors.c, silent, stream=stream)
+    tensors.check(plan(tensors.a, tensors.b, tensors.c).cpu().numpy())
 
 
 def test_running_out_of_device_memory_is_an_smm_error_and_not_the_end(cuda):

@@ -68,13 +68,24 @@ class Backend(ABC):
         An array on another device is refused.
         """
 
+    def prepare_scaling(self, dtype: np.dtype[Any]) -> None:  # noqa: B027
+        """Compile what `scale` needs now, where an open queue does not hold up other threads."""
+
+    def free_dropped(self) -> None:  # noqa: B027
+        """Give the memory of dropped arrays back to the device, even if that takes a wait."""
+
     @abstractmethod
     def scale(self, c: Operand, beta: complex, queue: Any) -> None:
         """Multiply an array by beta. With beta 0 it is not read."""
 
     @abstractmethod
-    def empty(self, shape: tuple[int, ...], dtype: Any, like: Any = None) -> Any:
-        """Return a new array on the device, from the library of `like` where that is possible."""
+    def empty(
+        self, shape: tuple[int, ...], dtype: Any, like: Any = None, stream: Any = None
+    ) -> Any:
+        """Return a new array on the device, from the library of `like` where that is possible.
+
+        `stream` is the user's argument to the call that will fill it.
+        """
 
     @abstractmethod
     def upload(self, array: NDArray[Any]) -> Any:

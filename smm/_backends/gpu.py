@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -34,7 +33,7 @@ class DeviceArray:
     dtype: np.dtype[Any]
     stream: int | None = None
 
-    @cached_property
+    @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return {
             "version": 3,
@@ -93,6 +92,12 @@ class GpuBackend(Backend, ABC):
     def bind_in_place(self, kernel: Kernel, entries: Operand) -> Product:
         return AtomicProduct(self, kernel, entries)
 
+    def prepare_scaling(self, dtype: np.dtype[Any]) -> None:
+        if dtype not in self._scalers:
+            name, real = f"smm_scale_{dtype.name}", real_type(dtype.char in "dD")
+            source = render("scale", name, self.target, is_complex=dtype.kind == "c", real=real)
+            self._scalers[dtype] = self.load(source, f"Pq{dtype.char}")
+
     def scale(self, c: Operand, beta: complex, queue: Queue) -> None:
         count = math.prod(c.shape)
         if not count:
@@ -100,11 +105,7 @@ class GpuBackend(Backend, ABC):
         if beta == 0:
             queue.clear(c.pointer, c.nbytes)
             return
-        if c.dtype not in self._scalers:
-            real = real_type(c.dtype.char in "dD")
-            name, is_complex = f"smm_scale_{c.dtype.name}", c.dtype.kind == "c"
-            source = render("scale", name, self.target, is_complex=is_complex, real=real)
-            self._scalers[c.dtype] = self.load(source, f"Pq{c.dtype.char}")
+        self.prepare_scaling(c.dtype)
         most = self.multiprocessors * _SCALE_BLOCKS_PER_MULTIPROCESSOR
         blocks = min(ceil_div(count, _SCALE_THREADS), most)
         factor = beta if c.dtype.kind == "c" else beta.real

@@ -93,7 +93,7 @@ class EmulatedBackend(GpuBackend):
         start = _GUARD_BYTES - memory.ctypes.data % _ALIGNMENT
         return self.adopt(memory[start : start + nbytes].view(dtype).reshape(shape))
 
-    def empty(self, shape, dtype, like=None):
+    def empty(self, shape, dtype, like=None, stream=None):
         return self.allocate(shape, dtype)
 
     def upload(self, array):

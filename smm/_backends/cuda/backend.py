@@ -4,10 +4,8 @@ import ctypes
 import math
 import os
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,21 +16,21 @@ from smm._backends.base import Timing
 from smm._backends.cuda import libcuda
 from smm._backends.cuda.context import Context
 from smm._backends.cuda.memory import Memory
+from smm._backends.cuda.stopwatch import Stopwatch
 from smm._backends.cuda.streams import NON_BLOCKING, CudaQueue, Streams
 from smm._backends.gpu import DeviceArray, GpuBackend
 from smm._compilers import Nvcc
-from smm._core.arrays import Operand, is_from, look_at
-from smm._core.errors import DeviceError, SmmError, SmmMemoryError, SmmValueError
+from smm._core.arrays import DEFAULT_STREAM, Operand, is_from, look_at, stream_handle
+from smm._core.errors import DeviceError, SmmMemoryError, SmmValueError
 from smm._kernels.device import DeviceLayout
 from smm._kernels.family import ceil_div
-from smm._kernels.rendering import Source, render
+from smm._kernels.rendering import Source
 from smm._kernels.targets import gpu_target
 
 FORK_MESSAGE = (
     "CUDA cannot be used in a forked child of a process that has used it; start processes with "
     "multiprocessing's 'spawn' method, or use device='cpu'"
 )
-_GATE_PATIENCE_CYCLES = 100_000_000
 
 
 def device_count() -> int:
@@ -78,7 +76,8 @@ class CudaBackend(GpuBackend):
         self._functions: dict[str, Any] = {}
         self._modules: dict[bytes, Any] = {}
         self._resident: dict[tuple[Any, DeviceLayout], int] = {}
-        self._round = 0
+        self._stopwatch: Stopwatch | None = None
+        self._compiler: Nvcc | None = None
         with self._context.current():
             self._streams = Streams(self._context)
             self._memory = Memory(self._streams)
@@ -86,9 +85,10 @@ class CudaBackend(GpuBackend):
         # PyCUDA's destructors need a working context, which an exiting or forked process lacks.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    @cached_property
+    @property
     def compiler(self) -> Nvcc:
-        return Nvcc(self.target.arch)
+        self._compiler = self._compiler or Nvcc(self.target.arch)
+        return self._compiler
 
     def current(self) -> Any:
         """Make this GPU current inside a `with` block."""
@@ -132,28 +132,26 @@ class CudaBackend(GpuBackend):
             buffer = self._memory.allocate(math.prod(shape) * dtype.itemsize)
         return DeviceArray(buffer, buffer.pointer, shape, dtype)
 
-    def empty(self, shape: tuple[int, ...], dtype: Any, like: Any = None) -> Any:
+    def empty(
+        self, shape: tuple[int, ...], dtype: Any, like: Any = None, stream: Any = None
+    ) -> Any:
+        if like is None:
+            return self.allocate(shape, dtype)
         try:
-            return self._empty_like(shape, dtype, like)
-        except (MemoryError, RuntimeError) as error:  # Each library has its own.
-            if isinstance(error, SmmError):
-                raise
+            array = _empty_from_library(shape, dtype, like)
+        except (MemoryError, RuntimeError, driver.MemoryError) as error:  # Each has its own.
+            if "memory" not in f"{type(error)} {error}".lower():
+                raise DeviceError(f"{self.name} reported a failure: {error}") from error
             raise SmmMemoryError(
                 f"no array of shape {shape} fits on {self.name} ({error}); free some arrays"
             ) from error
-
-    def _empty_like(self, shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
-        if is_from(type(like), "torch", "Tensor"):
-            return like.new_empty(shape, dtype=getattr(sys.modules["torch"], np.dtype(dtype).name))
-        if is_from(type(like), "cupy", "ndarray"):
-            with like.device:
-                return sys.modules["cupy"].empty(shape, dtype)
-        array = self.allocate(shape, dtype)
-        if is_from(type(like), "pycuda.gpuarray", "GPUArray"):
-            return sys.modules["pycuda.gpuarray"].GPUArray(
-                shape, dtype, base=array, gpudata=array.pointer
-            )
-        return array if like is None else replace(array, stream=look_at("like", like).stream)
+        if array is not None:
+            return array
+        own = self.allocate(shape, dtype)
+        handle = look_at("like", like).stream if stream is None else stream_handle(stream)
+        # The stream that an array announces must live as long as the array.
+        owner = own.owner, like if stream is None else stream
+        return replace(own, owner=owner, stream=handle or DEFAULT_STREAM)
 
     def upload(self, array: NDArray[Any]) -> DeviceArray:
         array = np.asarray(array, order="C")
@@ -178,6 +176,11 @@ class CudaBackend(GpuBackend):
         memory = np.empty(nbytes, np.uint8)
         with self.queue(stream, found) as queue:
             handle = queue.joined
+            if self._streams.is_capturing:
+                raise SmmValueError(
+                    "this call must wait for an array, which the capture of a CUDA graph forbids; "
+                    "make a plan beforehand, or pass check=False"
+                )
         with self.current():
             libcuda.copy_bytes(memory.ctypes.data, found.pointer - before, nbytes, handle)
             libcuda.synchronize_stream(handle)
@@ -189,40 +192,35 @@ class CudaBackend(GpuBackend):
             libcuda.copy_bytes(to.pointer, origin.pointer, to.nbytes, queue.handle)
 
     def time(self, call: Callable[[], object], repeat: int) -> Timing:
-        """Queue the calls behind a spinning kernel, so that the device never waits for the host."""
-        gate, opened, start, end = self._stopwatch
-        self._round += 1
-        with self.queue(None) as queue:
-            queue.launch(gate, 1, 1, 0, opened.ctypes.data, _GATE_PATIENCE_CYCLES, self._round)
-        with self.current():
-            start.record()
-        try:
-            began = time.perf_counter()
-            for _ in range(repeat):
-                call()
-            host_seconds = time.perf_counter() - began
-            with self.current():
-                end.record()
-        finally:
-            opened[0] = self._round
-        with self.current():
-            milliseconds = end.synchronize().time_since(start)
-        return Timing(milliseconds / 1000 / repeat, host_seconds / repeat)
+        self._stopwatch = self._stopwatch or Stopwatch(self, self._context)
+        return self._stopwatch.time(call, repeat)
 
     def synchronize(self) -> None:
         with self.current():
-            self._memory.drain()
+            driver.Context.synchronize()
+            self._memory.free_dropped()
+
+    def free_dropped(self) -> None:
+        with self.current():
+            self._memory.free_dropped()
 
     def describe(self) -> str:
         return f"{self.name}, {self.model}, {self.target.arch}, {self.compiler.version}"
 
-    @cached_property
-    def _stopwatch(self) -> tuple[Any, NDArray[np.int32], Any, Any]:
-        gate = self.load(render("gate", "smm_gate", self.target), "Pqi")
-        with self.current():
-            # With unified addressing, a kernel reads page-locked memory at the host's address.
-            return gate, driver.pagelocked_zeros(1, np.int32), driver.Event(), driver.Event()
-
     def _check_process(self) -> None:
         if os.getpid() != self._process:
             raise DeviceError(FORK_MESSAGE)
+
+
+def _empty_from_library(shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
+    """Return an array that its own library allocates and frees, or None for an unknown library."""
+    if is_from(type(like), "torch", "Tensor"):
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], np.dtype(dtype).name))
+    if is_from(type(like), "cupy", "ndarray"):
+        with like.device:
+            return sys.modules["cupy"].empty(shape, dtype)
+    if is_from(type(like), "pycuda.gpuarray", "GPUArray"):
+        if driver.Context.get_current() is None:
+            raise SmmValueError("PyCUDA has no context on this thread to allocate in; push one")
+        return sys.modules["pycuda.gpuarray"].empty(shape, dtype, allocator=like.allocator)
+    return None

@@ -71,4 +71,4 @@ def translated(error: BaseException, ordinal: int) -> SmmError:
         return SmmMemoryError(
             f"cuda:{ordinal} is out of memory ({error}); free some arrays, or split the work"
         )
-    return DeviceError(f"cuda:{ordinal} reported a failure: {error}")
+    return DeviceError(f"cuda:{ordinal} reported a failure: {error}; {libcuda.FAULT_REMEDY}")

@@ -16,13 +16,19 @@ _POINTER_ATTRIBUTES = (c_int * 3)(_POINTER_CONTEXT, _POINTER_MEMORY_TYPE, _POINT
 _EVENT_DISABLE_TIMING = 2
 
 RELAXED_CAPTURE = 2
+FAULT_REMEDY = "after a fault in any kernel, CUDA works again only in a new process"
+_REMEDIES = {
+    400: "pass a live stream of the GPU that holds the arrays",
+    **dict.fromkeys(range(900, 910), "make the plan before the capture of a CUDA graph begins"),
+}
 
 
 def _check(name: str, status: int) -> None:
     if status and status != _NOT_READY:
         text = c_char_p()
         _library.cuGetErrorString(status, byref(text))
-        raise DeviceError(f"{name} failed: {(text.value or b'unknown error').decode()}")
+        cause = (text.value or b"unknown error").decode()
+        raise DeviceError(f"{name} failed: {cause}; {_REMEDIES.get(status, FAULT_REMEDY)}")
 
 
 def _function(name: str, *argtypes: Any) -> Callable[..., bool]:
@@ -69,6 +75,11 @@ def is_capturing(stream: int) -> bool:
     status = c_int()
     _is_capturing(stream, byref(status))
     return status.value != 0
+
+
+def may_use_default_stream() -> bool:
+    """False while a stream that waits for the default one is being captured."""
+    return not _library.cuStreamIsCapturing(None, byref(c_int()))
 
 
 def exchange_capture_mode(mode: int) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from pycuda import driver, tools
 
+from smm._backends.cuda import libcuda
 from smm._backends.cuda.streams import Streams
 
 # The driver's own allocations wait for the whole device, so small ones come from a pool.
@@ -40,25 +41,33 @@ class Memory:
     def allocate(self, nbytes: int) -> Buffer:
         allocate = self._pool.allocate if nbytes <= _LARGEST_POOLED else driver.mem_alloc
         with self._streams.lock:
-            # A capture allows no use of the default stream, and no waiting.
-            if not self._streams.is_capturing:
-                self.reclaim()
+            if self._may_wait():
+                self._reclaim()
                 with suppress(driver.MemoryError):
                     return Buffer(allocate(max(nbytes, 1)), self._dropped)
-                self.drain()
+                driver.Context.synchronize()
+                self.free_dropped()
                 self._pool.free_held()
             return Buffer(allocate(max(nbytes, 1)), self._dropped)
 
-    def drain(self) -> None:
-        """Wait for the device, and free all that nothing refers to."""
+    def free_dropped(self) -> None:
+        """Wait for the default stream, if any buffer does, and free what nothing refers to."""
         with self._streams.lock:
-            driver.Context.synchronize()
             self._streams.release_finished()
-            self.reclaim()
-            driver.Context.synchronize()
-            self.reclaim()
+            if not self._may_wait():
+                return
+            self._reclaim()
+            last = self._waiting[-1][0] if self._waiting else None
+        if last:
+            last.synchronize()  # Without the lock, so that other threads go on launching.
+            with self._streams.lock:
+                self._reclaim()
 
-    def reclaim(self) -> None:
+    def _may_wait(self) -> bool:
+        """The capture of a graph allows no waiting, and often no use of the default stream."""
+        return not self._streams.is_capturing and libcuda.may_use_default_stream()
+
+    def _reclaim(self) -> None:
         """Free the dropped buffers that the default stream has passed."""
         if self._dropped:
             allocations = [self._dropped.popleft() for _ in range(len(self._dropped))]

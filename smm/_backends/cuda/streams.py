@@ -89,11 +89,12 @@ class CudaQueue:
     def __enter__(self) -> Self:
         streams = self._streams
         context = streams.context
-        self._pushed = libcuda.current_context() != context.handle
-        if self._pushed:
-            context.push()
+        self._pushed = False
         streams.lock.acquire()
         try:
+            if libcuda.current_context() != context.handle:
+                context.push()
+                self._pushed = True
             context.check_placement(self._operands)
             if streams.held and time.monotonic() > streams.next_release:
                 streams.release_finished()
