@@ -182,7 +182,10 @@ def compile_file(command: Sequence[str], source: str, name: str, remedy: str) ->
 
 def _find_tool(variable: str, default: str, remedy: str) -> list[str]:
     setting = os.environ.get(variable, "").strip() or default
-    program, *flags = [setting] if shutil.which(setting) else shlex.split(setting)
+    try:
+        program, *flags = [setting] if shutil.which(setting) else shlex.split(setting)
+    except ValueError as error:
+        raise CompileError(f"${variable} is {setting!r}: {error}; check its quotes") from None
     if not shutil.which(program):
         raise CompileError(
             f"the compiler {program!r} was not found; {remedy} and put {default} on the PATH, "

@@ -1,5 +1,7 @@
 """Work on DBCSR's own buffers: flat, with column-major blocks at element offsets."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,11 +12,11 @@ from smm._backends.devices import backend_for, on_host
 from smm._backends.transposition import transposer_for
 from smm._core.arrays import Operand, check_apart, common_dtype, is_device_array, operand
 from smm._core.errors import SmmTypeError, SmmValueError, host_memory
-from smm._core.limits import MAX_ENTRIES, MAX_INDEX
+from smm._core.limits import MAX_INDEX
 from smm._core.problem import check_dimension, check_switch, dbcsr_problem, make_triplet
 from smm._core.stacks import as_integers, check_range, check_stack_form, checked_offsets
 from smm._kernels.transposition import Transposition
-from smm._tuning.choice import choose_kernel
+from smm._tuning.choice import recent_knowledge
 
 __all__ = ["process", "transpose"]
 
@@ -49,13 +51,14 @@ def process(
     check_apart(out, left, right)
     problem = dbcsr_problem(triplet, common_dtype(left, right, out))
     backend = backend_for(None, out, left, right)
-    blocks = (left, m * k), (right, n * k), (out, m * n)
-    entries = _entries(backend, stack, blocks, check_switch("check", check), stream)
+    extents = ("a", left.shape[0], m * k), ("b", right.shape[0], n * k), ("c", out.shape[0], m * n)
+    checked = partial(checked_offsets, extents=extents)
+    entries = _on_device(backend, "stack", stack, checked, check, stream)
     check_apart(out, entries)
 
     product = None
     if entries.nbytes:
-        kernel = choose_kernel(problem, backend.target, backend.model).kernel
+        kernel = recent_knowledge(backend.target, backend.model).choose(problem).kernel
         product = backend.bind_in_place(kernel, entries)
     with backend.queue(stream, out, left, right, entries) as queue:
         if product:
@@ -80,7 +83,8 @@ def transpose(
     buffer = _flat("data", data, output=True)
     common_dtype(buffer)
     backend = backend_for(None, buffer)
-    starts = _starts(backend, offsets, buffer, m * n, check_switch("check", check), stream)
+    checked = partial(_checked_starts, data=buffer, size=m * n)
+    starts = _on_device(backend, "offsets", offsets, checked, check, stream)
     check_apart(buffer, starts)
 
     transposer = None
@@ -99,54 +103,31 @@ def _flat(name: str, buffer: Any, *, output: bool = False) -> Operand:
     return found
 
 
-def _entries(
-    backend: Backend, stack: Any, blocks: tuple[tuple[Operand, int], ...], check: bool, stream: Any
+def _on_device(
+    backend: Backend,
+    name: str,
+    offsets: Any,
+    checked: Callable[[Any], NDArray[np.int32]],
+    check: Any,
+    stream: Any,
 ) -> Operand:
-    """Return the stack as int32 on the back end's device."""
-    extents = [(buffer.name, buffer.shape[0], size) for buffer, size in blocks]
-    if backend.is_host or not is_device_array(stack):
-        entries = checked_offsets(on_host("stack", stack, stream), extents)
-        return operand("stack", backend.upload(entries))
-    found = operand("stack", stack)
-    check_stack_form("stack", found.shape, found.dtype)
-    if found.dtype != np.int32:
-        raise SmmTypeError(f"stack has dtype {found.dtype}; on a GPU it must be int32")
-    if check:
-        checked_offsets(backend.download(stack, stream), extents)
-    return found
-
-
-def _starts(
-    backend: Backend, offsets: Any, data: Operand, size: int, check: bool, stream: Any
-) -> Operand:
-    """Return the offsets of blocks of `size` elements as int32 on the back end's device."""
+    """Return offsets as int32 on the back end's device. `checked` checks and copies host data."""
+    check = check_switch("check", check)
     if backend.is_host or not is_device_array(offsets):
-        starts = _checked_starts(on_host("offsets", offsets, stream), data, size)
-        return operand("offsets", backend.upload(starts))
-    found = operand("offsets", offsets)
-    _check_starts_form(found.shape, found.dtype)
+        return operand(name, backend.upload(checked(on_host(name, offsets, stream))))
+    found = operand(name, offsets)
+    check_stack_form(name, found.shape, found.dtype, flat=name == "offsets")
     if found.dtype != np.int32:
-        raise SmmTypeError(f"offsets has dtype {found.dtype}; on a GPU it must be int32")
+        raise SmmTypeError(f"{name} has dtype {found.dtype}; on a GPU it must be int32")
     if check:
-        _checked_starts(backend.download(offsets, stream), data, size)
+        checked(backend.download(offsets, stream))
     return found
-
-
-def _check_starts_form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    if len(shape) != 1:
-        raise SmmValueError(f"offsets has shape {shape}; it must be flat, with one for each block")
-    if shape[0] > MAX_ENTRIES:
-        raise SmmValueError(
-            f"offsets names {shape[0]:,} blocks, above the limit of {MAX_ENTRIES:,}; split it"
-        )
-    if dtype.kind not in "iu":
-        raise SmmTypeError(f"offsets has dtype {dtype}; it must hold integers of up to 64 bits")
 
 
 def _checked_starts(offsets: Any, data: Operand, size: int) -> NDArray[np.int32]:
     """Return host offsets as a sorted int32 copy, if their blocks are inside data and apart."""
     given, (length,) = as_integers("offsets", offsets, (0,)), data.shape
-    _check_starts_form(given.shape, given.dtype)
+    check_stack_form("offsets", given.shape, given.dtype, flat=True)
     meaning = f"offsets are zero-based, data has {length} elements and its blocks {size}"
     check_range("offsets[{}]", given, 0, min(length - size, MAX_INDEX), meaning)
     starts = given.astype(np.int32)

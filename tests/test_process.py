@@ -72,21 +72,70 @@ def test_a_forked_child_works_with_threads():
     assert run(program, SMM_NUM_THREADS=4) == "0\n"
 
 
+def test_a_fork_while_another_thread_plans_does_not_hang_the_child():
+    program = """
+        import os, signal, threading, time, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        blocks, stack = np.ones((3, 2, 2, 2)), np.zeros((10**6, 3), np.int32)
+        smm.multiply_stack(*blocks, [(0, 0, 0)])
+        def keep_planning():
+            while len(statuses) < 30:
+                smm.plan_stack(*blocks, stack)
+        statuses = []
+        threading.Thread(target=keep_planning).start()
+        while len(statuses) < 30:
+            time.sleep(0.01)
+            if not (child := os.fork()):
+                signal.alarm(20)
+                smm.multiply_stack(*blocks, [(0, 0, 0)])
+                os._exit(0)
+            statuses.append(os.waitpid(child, 0)[1])
+        print(set(statuses))
+    """
+    assert run(program) == "{0}\n"
+
+
+def test_an_interrupt_waits_for_the_threads_that_use_the_arrays():
+    program = """
+        import os, signal, threading, time
+        from smm._core.threads import run_on_threads
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        started, ended = threading.Event(), []
+        def work():
+            if threading.current_thread() is threading.main_thread():
+                return started.wait()
+            started.set()
+            for _ in range(2):
+                time.sleep(0.3)
+                os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.3)
+            ended.append(True)
+        try:
+            run_on_threads(work, 2)
+        except KeyboardInterrupt:
+            print(ended)
+    """
+    assert run(program) == "[True]\n"
+
+
 def test_running_out_of_host_memory_is_an_smm_error_and_not_the_end():
     program = """
         import resource
         check((5, 4, 3))
+        a, b, c = np.ones((1, 192, 64)), np.ones((1, 64, 192)), np.ones((2, 192, 192))
+        plan = smm.plan_stack(a, b, c, [(0, 0, 0)] * 8192)  # Its one long run needs scratch memory.
         with open("/proc/self/statm") as file:
             used = int(file.read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + 2**27, -1))
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**25, -1))
         stack = np.broadcast_to(np.zeros(3, np.int8), (2 * 10**7, 3))
-        try:
-            smm.multiply_stack(*np.ones((3, 1, 2, 2)), stack)
-        except MemoryError as error:
-            print(isinstance(error, smm.SmmError))
+        for call in (lambda: smm.multiply_stack(a, b, c, stack), lambda: plan(a, b, c, beta=0)):
+            try:
+                call()
+            except MemoryError as error:
+                print(isinstance(error, smm.SmmError), c.min())
         check((5, 4, 3))
     """
-    assert run(program) == "True\n"
+    assert run(program) == "True 1.0\n" * 2
 
 
 @each_device

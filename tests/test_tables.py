@@ -161,3 +161,9 @@ def test_a_device_in_no_table_gets_predictions_that_fit(target, dtype):
     for triplet in [(1, 1, 1), (23, 23, 23), (80, 80, 80), (3, 200, 8192), (8192, 8192, 8192)]:
         kernel, source = choose_kernel(make_problem(triplet, dtype), target, "Unknown card")
         assert (kernel.target, kernel.problem.triplet, source) == (target, triplet, "predicted")
+
+
+def test_a_link_to_a_missing_table_is_named(table):
+    table.with_name("gone.jsonl").symlink_to("nowhere")
+    with pytest.raises(smm.SmmError, match=r"gone\.jsonl"):
+        chosen()

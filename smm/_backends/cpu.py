@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smm._backends.base import Backend, Product, Timing, as_scalar
+from smm._backends.jobs import claim_size, run_job, workspaces
 from smm._compilers import CCompiler
 from smm._core import cache
 from smm._core.arrays import Operand, stream_handle
@@ -30,7 +31,6 @@ _WORK_PER_THREAD = 4_000_000
 _WORK_PER_SEGMENT = 1_000_000
 _MOST_PARTS = 256
 _LEAST_SEGMENT = 32
-_CLAIMS_PER_THREAD = 16
 _COPY_BYTES_PER_THREAD = 2**20
 
 
@@ -64,10 +64,11 @@ class CpuBackend(Backend):
     def bind_in_place(self, kernel: Kernel, entries: Operand) -> Product:
         return self.bind(kernel, Runs(entries.array))
 
-    def queue(self, stream: Any, *operands: Operand) -> AbstractContextManager[None]:
+    def queue(self, stream: Any, *operands: Operand) -> AbstractContextManager[Any]:
+        """The queue holds only the scratch memory that a product has reserved for its call."""
         if stream is not None:
             stream_handle(stream)  # Checked as anywhere, though the CPU has nothing to order.
-        return nullcontext()
+        return nullcontext({})
 
     def scale(self, c: Operand, beta: complex, queue: Any) -> None:
         if beta == 0:
@@ -76,7 +77,9 @@ class CpuBackend(Backend):
         with np.errstate(all="ignore"):
             np.multiply(c.array, as_scalar(beta, c.dtype), out=c.array)
 
-    def empty(self, shape: tuple[int, ...], dtype: Any, like: Any = None) -> NDArray[Any]:
+    def empty(
+        self, shape: tuple[int, ...], dtype: Any, like: Any = None, stream: Any = None
+    ) -> NDArray[Any]:
         return np.empty(shape, dtype)
 
     def upload(self, array: NDArray[Any]) -> NDArray[Any]:
@@ -151,28 +154,26 @@ class CpuProduct(Product):
             self._useful_threads = 1
 
     def reserve(self, queue: Any) -> None:
-        thread_count()
+        threads = min(self._useful_threads, thread_count())
+        slots = self._segments.slots * self._layout.tiles
+        partials = np.empty(slots * self._layout.partial_bytes, np.uint8)
+        memory = workspaces(threads, self._layout.workspace_bytes)
+        queue[self] = partials, np.zeros(slots, np.int32), memory
 
     def __call__(
         self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, queue: Any
     ) -> None:
-        threads = min(self._useful_threads, thread_count())
-        slots = self._segments.slots * self._layout.tiles
-        partials = np.empty(slots * self._layout.partial_bytes, np.uint8)
-        tickets = np.zeros(slots, np.int32)
+        if self not in queue:
+            self.reserve(queue)
+        partials, tickets, memory = queue.pop(self)
         job = _Job(
             a.pointer, b.pointer, c.pointer,
             self._entries.ctypes.data, self._segments.table.ctypes.data,
             partials.ctypes.data, tickets.ctypes.data,
             (alpha.real, alpha.imag), (beta.real, beta.imag),
-            len(self._entries), self._tasks, ceil_div(self._tasks, threads * _CLAIMS_PER_THREAD), 0,
+            len(self._entries), self._tasks, claim_size(self._tasks, len(memory)), 0,
         )  # fmt: skip
-        workspaces = iter(np.empty((threads, self._layout.workspace_bytes), np.uint8))
-
-        def work() -> None:
-            self._function(ctypes.byref(job), ctypes.c_void_p(next(workspaces).ctypes.data))
-
-        run_on_threads(work, threads)
+        run_job(self._function, job, memory)
 
 
 def load_library(binary: bytes) -> ctypes.CDLL:

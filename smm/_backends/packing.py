@@ -5,19 +5,17 @@ import functools
 from abc import ABC, abstractmethod
 from typing import Any
 
-import numpy as np
-
 from smm._backends.base import Backend
 from smm._backends.cpu import CpuBackend
 from smm._backends.gpu import GpuBackend, Queue
+from smm._backends.jobs import claim_size, run_job, workspaces
 from smm._core.arrays import Operand
-from smm._core.threads import run_on_threads, thread_count
+from smm._core.threads import thread_count
 from smm._kernels.family import ceil_div
-from smm._kernels.packing import CACHE_LINE, GPU_THREADS, Tiling, packing_kernel
+from smm._kernels.packing import GPU_THREADS, Tiling, packing_kernel
 
 # Less than this is moved sooner than another CPU thread is woken.
 _BYTES_PER_THREAD = 2**20
-_CLAIMS_PER_THREAD = 16
 # A smaller result may still be in the cache when its user reads it.
 _LEAST_BYTES_PAST_CACHE = 8 * 2**20
 
@@ -42,16 +40,7 @@ def packer_for(backend: Backend, tiling: Tiling, *, unpacks: bool) -> Packer:
 def useful_threads(tasks: int, nbytes: int) -> tuple[int, int]:
     """Return the CPU threads for moving so many bytes, and the tasks that each claims at once."""
     threads = min(thread_count(), tasks, ceil_div(nbytes, _BYTES_PER_THREAD))
-    return threads, ceil_div(tasks, threads * _CLAIMS_PER_THREAD)
-
-
-def run_job(function: Any, job: ctypes.Structure, threads: int, staged_bytes: int) -> None:
-    """Call a CPU kernel on several threads, each with memory in cache lines of its own."""
-    pitch = ceil_div(staged_bytes, CACHE_LINE) * CACHE_LINE
-    memory = np.empty(threads * pitch + CACHE_LINE, np.uint8)
-    first = ceil_div(memory.ctypes.data, CACHE_LINE) * CACHE_LINE
-    staged = iter(range(first, first + threads * pitch, pitch))
-    run_on_threads(lambda: function(ctypes.byref(job), ctypes.c_void_p(next(staged))), threads)
+    return threads, claim_size(tasks, threads)
 
 
 class _GpuPacker(Packer):
@@ -93,4 +82,4 @@ class _CpuPacker(Packer):
             matrix.pointer, tiles.pointer, *matrix.shape, *patch.tiling.counts(matrix.shape),
             across, down * across, tiles.nbytes >= _LEAST_BYTES_PAST_CACHE, claim, 0,
         )  # fmt: skip
-        run_job(self._function, job, threads, self._kernel.staged_bytes)
+        run_job(self._function, job, workspaces(threads, self._kernel.staged_bytes))

@@ -10,7 +10,8 @@ import numpy as np
 from smm._backends.base import Backend
 from smm._backends.cpu import CpuBackend
 from smm._backends.gpu import GpuBackend, Queue
-from smm._backends.packing import packer_for, run_job, useful_threads
+from smm._backends.jobs import run_job, workspaces
+from smm._backends.packing import packer_for, useful_threads
 from smm._core.arrays import Operand, look_at
 from smm._kernels.family import ceil_div
 from smm._kernels.packing import Tiling
@@ -96,7 +97,7 @@ class _CpuBlocks(Transposer):
         (count,) = offsets.shape
         threads, claim = useful_threads(count, count * self._block_bytes)
         job = _Job(data.pointer, offsets.pointer, count, claim, 0)
-        run_job(self._function, job, threads, self._block_bytes)
+        run_job(self._function, job, workspaces(threads, self._block_bytes))
 
 
 class _CpuPatches(Transposer):

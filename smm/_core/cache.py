@@ -6,7 +6,6 @@ absent. A cache that cannot be written only costs time.
 
 import hashlib
 import json
-import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,14 +13,14 @@ from pathlib import Path
 
 import platformdirs
 
-from smm._core.files import replacing
+from smm._core.files import folder_setting, replacing
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
     """Return the cache's folder: `$SMM_CACHE_DIR`, or the user's cache folder."""
-    return Path(os.environ.get("SMM_CACHE_DIR") or platformdirs.user_cache_dir("smm")).expanduser()
+    return folder_setting("SMM_CACHE_DIR", platformdirs.user_cache_dir)
 
 
 def make_key(*parts: str) -> str:

@@ -1,7 +1,8 @@
 """Where the packaged data lives, and how files are read and replaced."""
 
+import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +13,12 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 DATA_ROOT = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 """Holds templates/, generated/ and autotuned.txt, in a wheel and in a checkout alike."""
+
+
+def folder_setting(variable: str, default: Callable[[str], str]) -> Path:
+    """Return the folder that a variable names, or the default one for the application."""
+    # Unlike Path's method, this leaves the name of an unknown user as it is.
+    return Path(os.path.expanduser(os.environ.get(variable) or default("smm")))  # noqa: PTH111
 
 
 def read_text(path: Path) -> str:

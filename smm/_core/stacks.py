@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,10 +18,13 @@ SEGMENT_FIELDS = ("first", "end", "c", "slot", "part", "parts")
 _BALANCED_WINDOW = 8192
 
 
-def check_stack_form(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    """Check what can be known of a stack without reading it."""
-    if len(shape) != 2 or shape[1] != 3:
-        raise SmmValueError(f"{name} has shape {shape}; it must be (entries, 3): a, b and c")
+def check_stack_form(
+    name: str, shape: tuple[int, ...], dtype: np.dtype[Any], *, flat: bool = False
+) -> None:
+    """Check what can be known of a stack, or of a flat list of offsets, without reading it."""
+    if not shape or shape[1:] != (() if flat else (3,)):
+        form = "flat, with one for each block" if flat else "(entries, 3): a, b and c"
+        raise SmmValueError(f"{name} has shape {shape}; it must be {form}")
     if shape[0] > MAX_ENTRIES:
         raise SmmValueError(
             f"{name} has {shape[0]:,} entries, above the limit of {MAX_ENTRIES:,}; split it"
@@ -94,14 +96,10 @@ class Runs:
             keys.sort()
             entries = entries.take(keys & 0xFFFFFFFF, axis=0)
         self.entries = entries
-
-    @cached_property
-    def bounds(self) -> NDArray[np.intp]:
+        starts = np.ones(len(entries) + 1, bool)
+        np.not_equal(entries[1:, 2], entries[:-1, 2], out=starts[1:-1])
+        self.bounds = np.flatnonzero(starts)
         """Run i is the entries from `bounds[i]` to `bounds[i + 1]`."""
-        blocks = self.entries[:, 2]
-        if not len(blocks):
-            return np.zeros(1, np.intp)
-        return np.flatnonzero(np.concatenate([[True], blocks[1:] != blocks[:-1], [True]]))
 
     def __len__(self) -> int:
         return len(self.bounds) - 1

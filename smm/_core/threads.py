@@ -3,7 +3,8 @@
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from smm._core.errors import SmmValueError
 
@@ -31,19 +32,28 @@ def run_on_threads(work: Callable[[], object], threads: int) -> None:
     `work` must claim its tasks from a shared counter and return when none is left, so that it
     does not matter how many of the threads take part.
     """
-    helpers = []
+    helpers: list[Future[object]] = []
     try:
-        for _ in range(threads - 1):
-            helpers.append(_pool().submit(work))
-    except RuntimeError:  # No more threads can start, as in an exit handler.
-        pass
-    try:
+        with suppress(RuntimeError):  # No more threads can start, as in an exit handler.
+            for _ in range(threads - 1):
+                helpers.append(_pool().submit(work))
         work()
     finally:
-        # Even on an interrupt: the helpers write into memory that the caller owns.
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        _wait_through_interrupts([helper for helper in helpers if not helper.cancel()])
+
+
+def _wait_through_interrupts(helpers: list[Future[object]]) -> None:
+    """Hold back every exception until the helpers, which use the caller's memory, have ended."""
+    first: BaseException | None = None
+    while helpers:
+        try:
+            failure = helpers[-1].exception()
+            first = first or failure
+            helpers.pop()
+        except BaseException as interrupt:
+            first = first or interrupt
+    if first:
+        raise first
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from smm._kernels.family import Kernel
 from smm._kernels.targets import Target
 from smm._tuning.predictor import Predictor
 from smm._tuning.tables import SHIPPED_DIRECTORY, SUFFIX, Table, Tuned, read_table, user_directory
+
+_RECENT_SECONDS = 10
 
 
 class Choice(NamedTuple):
@@ -49,6 +52,17 @@ def knowledge(target: Target, device: str | None) -> Knowledge:
     return _knowledge(target, device, _user_files())
 
 
+def recent_knowledge(target: Target, device: str) -> Knowledge:
+    """The same, for calls without a plan: it looks at the folder, which may be remote, seldom."""
+    period = int(time.monotonic() / _RECENT_SECONDS), os.environ.get("SMM_TUNING_DIR")
+    return _knowledge_in(period, target, device)
+
+
+@functools.lru_cache(maxsize=16)
+def _knowledge_in(period: object, target: Target, device: str) -> Knowledge:
+    return knowledge(target, device)
+
+
 def choose_kernel(problem: Problem, target: Target, device: str | None) -> Choice:
     """Return the kernel for a problem, and where its parameters come from."""
     return knowledge(target, device).choose(problem)
@@ -62,20 +76,16 @@ def _describes(table: Table, target: Target, device: str | None) -> bool:
 
 def _user_files() -> tuple[tuple[str, int, int, int], ...]:
     """List the user's tables, each with what changes when it is replaced or edited."""
+    folder = user_directory()
     try:
-        with os.scandir(user_directory()) as folder:
-            files = [(file.path, file.stat()) for file in folder if _is_table(file.name)]
-    except (FileNotFoundError, NotADirectoryError):
-        return ()
+        names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208
+        paths = (folder / name for name in names if name.endswith(SUFFIX) and name[0] != ".")
+        files = [(str(path), path.stat()) for path in paths]
     except OSError as error:
         raise SmmValueError(
-            f"cannot read {error.filename}: {error.strerror}; set $SMM_TUNING_DIR to another folder"
+            f"cannot read {error.filename}: {error.strerror}; remove it, or set $SMM_TUNING_DIR"
         ) from error
     return tuple(sorted((path, s.st_ino, s.st_mtime_ns, s.st_size) for path, s in files))
-
-
-def _is_table(name: str) -> bool:
-    return name.endswith(SUFFIX) and not name.startswith(".")
 
 
 @functools.lru_cache(maxsize=16)

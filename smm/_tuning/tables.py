@@ -13,7 +13,7 @@ from typing import Any
 import platformdirs
 
 from smm._core.errors import SmmError, SmmValueError
-from smm._core.files import DATA_ROOT, read_text, replacing
+from smm._core.files import DATA_ROOT, folder_setting, read_text, replacing
 from smm._core.problem import Problem, make_problem
 
 FORMAT, VERSION = "smm-tuning-table", 1
@@ -45,8 +45,9 @@ class Table:
 
 def user_directory() -> Path:
     """Return the folder of the user's tables: `$SMM_TUNING_DIR`, or the user's data folder."""
-    default = Path(platformdirs.user_data_dir("smm"), "tuning")
-    return Path(os.environ.get("SMM_TUNING_DIR") or default).expanduser()
+    return folder_setting(
+        "SMM_TUNING_DIR", lambda name: f"{platformdirs.user_data_dir(name)}/tuning"
+    )
 
 
 def user_table(device: str) -> Path:
