@@ -78,3 +78,14 @@ def test_the_samples_are_what_smm_generates_today(command, tmp_path):
             for root in (tmp_path, SAMPLES)
         )
         assert fresh == kept, arguments
+
+
+def test_the_manifest_lists_the_kernels_of_every_run_and_replaces_no_other_file(command, tmp_path):
+    for arguments in ("5x5x5 6x6x6", "5x5x5 --target c", "5x5x5 --arch sm_80"):
+        command("generate", arguments)
+    kernels = manifest(tmp_path / "generated")["kernels"]
+    assert [(k["m"], k["arch"]) for k in kernels] == [(5, "sm_80"), (6, "sm_90"), (5, "native")]
+
+    (tmp_path / "manifest.json").write_text('{"name": "mine"}')
+    assert command("generate", "5x5x5 --out .")[0] == 255
+    assert manifest(tmp_path) == {"name": "mine"}

@@ -258,7 +258,7 @@ def test_speeds_are_read_from_the_timers_own_table(read):
         '7,8,9,float64,N,T,16005,False,,predicted,"launch failed,\nsee #1"\r\n'
         "1,1,1,float64,N,N,1,True,2.5e-05,predicted,\r\n"
     )
-    assert read(read_speeds, text) == {(4, 5, 6): 386.125, (1, 1, 1): 0.000025}
+    assert by_triplet(read(read_speeds, text)) == {(4, 5, 6): 386.125, (1, 1, 1): 0.000025}
 
 
 @pytest.mark.parametrize(
@@ -275,7 +275,7 @@ def test_speeds_are_read_from_the_timers_own_table(read):
     ],
 )
 def test_a_speed_is_read_with_either_decimal_mark(read, text, speed):
-    assert read(read_speeds, text) == {(4, 5, 6): speed}
+    assert by_triplet(read(read_speeds, text)) == {(4, 5, 6): speed}
 
 
 @pytest.mark.parametrize(
@@ -395,7 +395,7 @@ def test_every_reader_gives_back_what_was_saved(read, table):
     rows, text = table
     options = ("dtype", "entries", "trans_A", "trans_B", "tune")
     assert read(read_triplets, text) == [triplet_of(row) for row in rows]
-    assert read(read_speeds, text) == {triplet_of(row): row["gflops"] for row in rows}
+    assert by_triplet(read(read_speeds, text)) == {triplet_of(row): row["gflops"] for row in rows}
     assert read(read_cases, text) == [
         CaseRow(triplet_of(row), *(row[name] for name in options)) for row in rows
     ]
@@ -411,3 +411,7 @@ def test_any_text_gives_valid_triplets_or_an_error_that_names_the_file(read, hea
     else:
         assert triplets
         assert all(1 <= size <= 8192 for triplet in triplets for size in triplet)
+
+
+def by_triplet(speeds):
+    return {speed.triplet: speed.gflops for speed in speeds}

@@ -121,8 +121,10 @@ def test_a_file_reads_the_same_however_it_is_saved(
 def test_any_file_gives_triplets_within_the_limits_or_an_error_that_names_it(tmp_path, content):
     path = tmp_path / "anything.csv"
     path.write_bytes(content)
-    for read in (read_triplets, read_speeds, lambda path: [c.triplet for c in read_cases(path)]):
+    for read in (read_triplets, read_speeds, read_cases):
         try:
-            assert all(1 <= size <= 8192 for triplet in read(path) for size in triplet)
+            assert all(
+                1 <= size <= 8192 for row in read(path) for size in getattr(row, "triplet", row)
+            )
         except smm.SmmError as error:
             assert "anything.csv" in str(error)

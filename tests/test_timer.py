@@ -4,9 +4,11 @@ import csv
 import importlib.util
 import json
 import re
+import signal
 
 import numpy as np
 import pytest
+from programs import start
 
 from smm._commands.selection import predicted_triplets
 from smm._core.errors import DeviceError
@@ -214,6 +216,9 @@ def test_the_plot_is_a_picture(timer, tmp_path):
     [
         ("", "no triplets were chosen"),
         ("5x5", "not a triplet"),
+        ("--sizes 5 13", '--sizes "5 13"'),
+        ("pack", "first argument"),
+        ("5x5x5 --json " + "x" * 300, "name too long"),
         ("5x5x8193", "1 to 8192"),
         ("autotuned.txt", "goes after --triplets"),
         ("--triplets missing.txt", "cannot read missing.txt"),
@@ -283,3 +288,44 @@ def test_workloads_fit_in_4_gb_and_one_entry_is_a_plain_gemm(name, size):
     problem = make_problem((size,) * 3)
     assert sum(workload_size(name, problem, None)[1]) * size**2 * 8 <= MOST_BYTES
     assert workload_size(name, problem, 1) == (1, (1, 1, 1))
+
+
+def test_its_own_csv_keeps_every_setting_as_cases_and_as_a_comparison(timer, tmp_path):
+    (tmp_path / "cases.csv").write_text(
+        "m,n,k,dtype,op_a,schedule,layout\n"
+        "5,7,3,complex128,c,atomic,\n5,7,3,float32,T,,\n5,7,3,complex64,,,DBCSR\n"
+    )
+    timer("--cases cases.csv --csv first.csv --json first.json")
+    _, lines, _ = timer("--cases first.csv --compare first.csv --json second.json")
+    first, second = (
+        json.loads((tmp_path / f"{name}.json").read_text())["results"]
+        for name in ("first", "second")
+    )
+    assert [line.partition("(")[2] for line in lines if line.startswith("OK")] == [
+        "complex128, CN, atomic)",
+        "float32, TN, deterministic)",
+        "complex64, DBCSR's layout, atomic)",
+    ]
+    assert [row["compare_gflops"] for row in second] == [row["gflops"] for row in first]
+
+
+def test_a_comparison_with_other_settings_says_so(timer, tmp_path):
+    (tmp_path / "single.csv").write_text("m,n,k,dtype,op_a,gflops\n5,5,5,float32,N,1\n")
+    _, lines, _ = timer("5x5x5 --compare single.csv")
+    assert "# Compare: the file's speeds are for dtype float32" in lines
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_sweep_that_is_stopped_saves_what_it_has(tmp_path, ending):
+    arguments = ["5x5x5", "3x4x2", *QUICK.split(), "--csv", str(tmp_path / "out.csv")]
+    process = start(f"""
+        import signal
+        from smm._commands import running, timer
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        running.Progress.advance = lambda *arguments: signal.raise_signal({int(ending)})
+        timer.main({arguments!r})
+    """)
+    process.communicate()
+    assert process.returncode == -ending
+    assert (tmp_path / "out.csv").read_text().splitlines()[1].startswith("5,5,5,")

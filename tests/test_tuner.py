@@ -109,7 +109,8 @@ def test_a_spent_budget_keeps_what_was_found_and_the_next_run_goes_on(
     assert "# Tune 1 blocksizes (0 are in the table)" in tune("2x3x4")[1]
     assert saved()[PROBLEM].finished
     assert "# Tune 0 blocksizes (1 are in the table)" in tune("2x3x4")[1]
-    assert "# Tune 1 blocksizes (0 are in the table)" in tune("2x3x4 --again")[1]
+    assert "without --again" in tune("2x3x4 --again --budget 1e-9")[1][-1]
+    assert "# Tune 1 blocksizes (0 are in the table)" in tune("2x3x4")[1]
 
 
 def test_an_interrupt_keeps_what_was_found(tune, stopwatch, saved, monkeypatch):

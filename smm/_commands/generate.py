@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import click
 from smm._commands.running import Command, check_outputs, show_progress, write_output
 from smm._commands.selection import Selection, selection_options
 from smm._compilers import compiler_for, find_target
+from smm._core.errors import SmmValueError
+from smm._core.files import read_text
 from smm._core.problem import Problem
 from smm._core.threads import core_count
 from smm._core.version import __version__
@@ -19,7 +22,7 @@ from smm._kernels.targets import PLATFORMS, SUFFIXES
 from smm._sources import choose_offline
 from smm._tuning.choice import Choice
 
-MANIFEST, MANIFEST_VERSION = "manifest.json", 1
+MANIFEST, FORMAT, VERSION = "manifest.json", "smm-manifest", 1
 
 
 @click.command("smm-generate", cls=Command)
@@ -42,6 +45,7 @@ def main(selection: Selection, platform: str, arch: str | None, out: Path, compi
     problems = dict.fromkeys(case.problem for case in selection.cases())
     compiler = compiler_for(target) if compiles else None
     check_outputs([out / MANIFEST], selection.files)
+    kernels = _earlier_kernels(out / MANIFEST)
 
     def generate(problem: Problem) -> dict[str, Any]:
         choice = choose_offline(problem, target)
@@ -54,17 +58,28 @@ def main(selection: Selection, platform: str, arch: str | None, out: Path, compi
             entry["binary"] = path.name + compiler.suffix
         return entry
 
-    kernels = []
-    threads = ThreadPoolExecutor(core_count() if compiles else 1)
-    with show_progress(len(problems)) as progress:
-        for entry in threads.map(generate, problems):
-            kernels.append(entry)
-            progress.advance()
-    manifest = {"version": MANIFEST_VERSION, "target": platform, "arch": target.arch}
-    write_output(out / MANIFEST, json.dumps({**manifest, "kernels": kernels}, indent=1) + "\n")
+    try:
+        with show_progress(len(problems)) as progress, ThreadPoolExecutor(core_count()) as threads:
+            for entry in threads.map(generate, problems):
+                kernels[entry["file"]] = entry
+                progress.advance()
+    finally:
+        manifest = {"format": FORMAT, "version": VERSION, "kernels": list(kernels.values())}
+        write_output(out / MANIFEST, json.dumps(manifest, indent=1) + "\n")
     done = "Wrote and compiled" if compiles else "Wrote"
-    click.echo(f"{done} {len(kernels)} kernels for {target.arch}; see {out / MANIFEST}")
+    click.echo(f"{done} {len(problems)} kernels for {target.arch}; see {out / MANIFEST}")
     return 0
+
+
+def _earlier_kernels(path: Path) -> dict[str, Any]:
+    """Return the kernels of earlier runs whose files are still there, by the file's name."""
+    if not path.exists():
+        return {}
+    with suppress(ValueError, TypeError, KeyError):
+        manifest = json.loads(read_text(path))
+        if (manifest["format"], manifest["version"]) == (FORMAT, VERSION):
+            return {k["file"]: k for k in manifest["kernels"] if (path.parent / k["file"]).exists()}
+    raise SmmValueError(f"{path} is not a manifest that this smm can extend; use another --out")
 
 
 def _describe(choice: Choice, name: str, file: str) -> dict[str, Any]:
@@ -72,6 +87,8 @@ def _describe(choice: Choice, name: str, file: str) -> dict[str, Any]:
     return {
         "name": name,
         "file": file,
+        "target": kernel.target.platform,
+        "arch": kernel.target.arch,
         **problem.description,
         "source": choice.source,
         "parameters": to_settings(kernel.parameters),

@@ -26,19 +26,44 @@ class Command(click.Command):
     def main(self, args: Sequence[str] | None = None, *_: Any, **options: Any) -> Any:
         warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
         try:
-            with host_memory():
-                errors = super().main(args, standalone_mode=False, **options)
+            with _interruptible(), host_memory():
+                errors = super().main(
+                    args, standalone_mode=False, help_option_names=["-h", "--help"], **options
+                )
         except click.ClickException as error:
             error.show()
             sys.exit(WRONG_CALL)
-        except SmmError as error:
+        except (SmmError, OSError) as error:
             click.echo(f"Error: {error}", err=True)
             sys.exit(WRONG_CALL)
-        except click.Abort:
-            # Dying by the signal stops a calling script too, and is no count of errors.
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGINT)
         sys.exit(min(errors, MOST_ERRORS))
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Treat a batch system's SIGTERM, and a lost terminal, like Ctrl-C: save, and then end."""
+    received = signal.SIGINT
+
+    def interrupt(number: int, frame: Any) -> None:
+        nonlocal received
+        received = signal.Signals(number)
+        raise KeyboardInterrupt
+
+    # A signal that is ignored, as under nohup, stays so.
+    fatal = [
+        each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL
+    ]
+    for each in fatal:
+        signal.signal(each, interrupt)
+    try:
+        yield
+    except click.Abort:
+        # Dying by the signal stops a calling script too, and is no count of errors.
+        signal.signal(received, signal.SIG_DFL)
+        signal.raise_signal(received)
+    finally:
+        for each in fatal:
+            signal.signal(each, signal.SIG_DFL)
 
 
 class Progress:

@@ -15,13 +15,14 @@ from smm._core.cells import shown
 from smm._core.errors import SmmValueError
 from smm._core.input_files import CaseRow, autotuned_triplets, read_cases, read_triplets
 from smm._core.limits import MAX_ENTRIES, MAX_TRIPLETS
-from smm._core.problem import DTYPES, OPS, Triplet, dbcsr_problem, make_problem
+from smm._core.problem import DTYPES, LAYOUTS, OPS, Triplet, dbcsr_problem, make_problem
 from smm._core.triplets import parse_groups, parse_triplet
 from smm._timer.trials import Case
 from smm._timer.workloads import WORKLOADS
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
+_OP = click.Choice(OPS, case_sensitive=False)
 _PREDICTED_SAMPLE, _LARGEST_PREDICTED = 20, 80
 
 _OPTIONS = (
@@ -31,16 +32,16 @@ _OPTIONS = (
     click.option("--sizes", multiple=True, metavar="GROUPS",
                  help='Every combination within each group, as in "23, 5 13".'),
     click.option("--cases", "case_files", type=FILE, multiple=True,
-                 help="A CSV file: m, n, k; optionally dtype, entries, trans_A, trans_B, tune."),
+                 help="A CSV file of m, n and k, with settings such as dtype for each row."),
     click.option("--sample", type=click.IntRange(1, MAX_TRIPLETS), metavar="N",
                  help="Keep a random N of the triplets."),
     click.option("--seed", type=click.IntRange(min=0), default=0, metavar="S",
                  help="Seeds the sample, the stack and the data."),
     click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), default="float64",
                  show_default=True),
-    click.option("--op-a", type=click.Choice(OPS), help="T transposes a, and C conjugates too."),
-    click.option("--op-b", type=click.Choice(OPS), help="The same for b."),
-    click.option("--layout", type=click.Choice(("native", "dbcsr")), default="native",
+    click.option("--op-a", type=_OP, help="T transposes a, and C conjugates too."),
+    click.option("--op-b", type=_OP, help="The same for b."),
+    click.option("--layout", type=click.Choice(LAYOUTS), default="native",
                  help="dbcsr is flat, column-major and always atomic."),
     click.option("--atomic", is_flag=True, help="Allow atomic adds; the default is deterministic."),
 )  # fmt: skip
@@ -106,7 +107,13 @@ class Selection:
             return autotuned_triplets()
         if name == "predicted":
             return predicted_triplets(self.sample or _PREDICTED_SAMPLE, self.seed)
-        if name.isdecimal() or not name[:1].isdecimal():
+        if name in ("pack", "unpack"):
+            raise SmmValueError(f"{name} must be smm-timer's first argument")
+        if name.isdecimal():
+            raise SmmValueError(
+                f'{shown(name)} is one size; write a triplet as 5x5x5, or groups as --sizes "5 13"'
+            )
+        if not name[:1].isdecimal():
             raise SmmValueError(
                 f"{shown(name)} is not autotuned, predicted or a triplet such as 23x23x23; a file "
                 "goes after --triplets"
@@ -115,10 +122,12 @@ class Selection:
 
     def _case(self, row: CaseRow, entries: int | None) -> Case:
         dtype = row.dtype or self.dtype
-        op_a, op_b = _op(row.trans_a, self.op_a), _op(row.trans_b, self.op_b)
-        if self.layout == "native":
-            problem = make_problem(row.triplet, dtype, op_a, op_b, not self.atomic)
-        elif op_a == op_b == "N":
+        op_a = row.op_a or _op(row.trans_a, self.op_a)
+        op_b = row.op_b or _op(row.trans_b, self.op_b)
+        atomic = row.schedule == "atomic" if row.schedule else self.atomic
+        if (row.layout or self.layout) == "native":
+            problem = make_problem(row.triplet, dtype, op_a, op_b, not atomic)
+        elif op_a == "N" and (op_b == "N" or row.op_b == "T"):  # Reports call its B transposed.
             problem = dbcsr_problem(row.triplet, dtype)
         else:
             raise SmmValueError("DBCSR's layout has no choice of transposes; leave them out")

@@ -76,7 +76,8 @@ def main(
     kernels, see smm-timer pack --help.
     """
     cases = selection.cases(entries)
-    compared = read_speeds(compare) if compare else {}
+    problems = [case.problem for case in cases]
+    compared, notes = reports.match_speeds(read_speeds(compare), problems) if compare else ({}, [])
     check_outputs([json_file, csv_file, plot_file], [*selection.files, compare])
     if plot_file:
         plot.check_can_plot(plot_file)
@@ -87,7 +88,7 @@ def main(
     if to_tune := [case for case in cases if case.tune]:
         tune(bench, to_tune, user_table(backend.model))
 
-    kinds = {reports.kind(case.problem) for case in cases}
+    kinds = {reports.kind(problem) for problem in problems}
     click.echo(f"Time kernels: {selection.title}")
     click.echo(f"# Time {len(cases)} blocksizes ...")
     click.echo(f"# Device: {about['device']}")
@@ -95,6 +96,8 @@ def main(
     click.echo(f"# {setting}, {init} data")
     for name, each in opened.items():
         click.echo(f"# Baseline {name}: {each.about}")
+    for note in notes:
+        click.echo(f"# Compare: {note}")
 
     results: list[Result] = []
     baselines = {name: each.baseline for name, each in opened.items()}
@@ -110,7 +113,7 @@ def main(
     for line in reports.summary_lines(results, compared):
         click.echo(line)
     if plot_file:
-        ceilings = measure_ceilings(backend, all(case.problem.is_double for case in cases))
+        ceilings = measure_ceilings(backend, all(problem.is_double for problem in problems))
         labels = {reports.COMPARED: compare.stem} if compare else {}
         title = f"{backend.model}: {setting}"
         write_output(plot_file, plot.draw(plot_file, results, compared, ceilings, title, labels))

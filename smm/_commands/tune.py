@@ -79,7 +79,9 @@ def tune(
     # DBCSR's layout shares the entry of the native problem that it is computed as.
     native = (Case(dataclasses.replace(c.problem, dbcsr=False), c.entries) for c in cases)
     distinct = {case.problem: case for case in native}.values()
-    wanted = [case for case in distinct if again or not tuner.is_finished(case)]
+    if again:
+        tuner.reopen(distinct)
+    wanted = [case for case in distinct if not tuner.is_finished(case)]
     click.echo(f"# Tune {len(wanted)} blocksizes ({len(distinct) - len(wanted)} are in the table)")
     with show_progress(len(wanted)) as progress:
 
@@ -92,7 +94,8 @@ def tune(
     finished = sum(bool(finding.tuned and finding.tuned.finished) for finding in findings)
     click.echo(f"# Tuned {finished} blocksizes into {table}")
     if left := len(wanted) - finished - errors:
-        click.echo(f"# The budget is spent, with {left} to go; run the same command to go on")
+        command = "it without --again" if again else "the same command"
+        click.echo(f"# The budget is spent, with {left} to go; run {command} to go on")
     return errors
 
 

@@ -1,20 +1,21 @@
 """Read triplet files, case files and files of speeds. docs/input-files.md gives the formats."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from smm._core.cells import parse_count, parse_positive, parse_switch, shown
 from smm._core.errors import SmmValueError
 from smm._core.files import DATA_ROOT, read_text
 from smm._core.limits import MAX_ENTRIES, MAX_TRIPLETS
-from smm._core.problem import DTYPES, Triplet
+from smm._core.problem import DTYPES, LAYOUTS, OPS, SCHEDULES, Triplet
 from smm._core.sheets import Row, line_error, read_rows
 from smm._core.triplets import triplet_from_cells
 
 _Value = TypeVar("_Value")
+_SETTINGS = {"dtype": DTYPES, "op_a": OPS, "op_b": OPS, "schedule": SCHEDULES, "layout": LAYOUTS}
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,19 @@ class CaseRow:
     trans_a: bool | None = None
     trans_b: bool | None = None
     tune: bool = False
+    op_a: str | None = None
+    op_b: str | None = None
+    schedule: str | None = None
+    layout: str | None = None
+
+
+class Speed(NamedTuple):
+    """One row of a speed file."""
+
+    triplet: Triplet
+    settings: Mapping[str, str]
+    """Those of dtype, op_a, op_b, schedule and layout that the row has."""
+    gflops: float
 
 
 def read_triplets(path: Path) -> list[Triplet]:
@@ -46,29 +60,29 @@ def autotuned_triplets() -> list[Triplet]:
 
 def read_cases(path: Path) -> list[CaseRow]:
     """Return every row of a case file."""
-    optional = ("dtype", "entries", "trans_A", "trans_B", "tune")
+    optional = (*_SETTINGS, "entries", "trans_A", "trans_B", "tune")
     return _parse_rows(path, read_rows(path, read_text(path), optional=optional), _case)
 
 
-def read_speeds(path: Path) -> dict[Triplet, float]:
-    """Return the GFLOP/s of each triplet in a table. Rows with no speed are left out."""
-    speeds: dict[Triplet, float] = {}
-    lines: dict[Triplet, int] = {}
+def read_speeds(path: Path) -> list[Speed]:
+    """Return the speeds in a table, once each. Rows with no speed are left out."""
+    speeds: dict[object, tuple[Speed, int]] = {}
 
     def add(row: Row) -> None:
         triplet, text = _triplet(row), row.cells["gflops"]
         if not text:
             return
-        speed = parse_positive("gflops", text, row.decimal)
-        if speeds.setdefault(triplet, speed) != speed:
+        speed = Speed(triplet, _settings(row), parse_positive("gflops", text, row.decimal))
+        first, line = speeds.setdefault((triplet, *speed.settings.items()), (speed, row.line))
+        if first != speed:
             raise SmmValueError(
-                f"{triplet} has the speed {speed} here and {speeds[triplet]} in line "
-                f"{lines[triplet]}; keep one of the two"
+                f"{triplet} has the speed {speed.gflops} here and {first.gflops} in line {line}; "
+                "keep one of the two"
             )
-        lines.setdefault(triplet, row.line)
 
-    _parse_rows(path, read_rows(path, read_text(path), required=("gflops",)), add)
-    return speeds
+    rows = read_rows(path, read_text(path), required=("gflops",), optional=tuple(_SETTINGS))
+    _parse_rows(path, rows, add)
+    return [speed for speed, _ in speeds.values()]
 
 
 def _parse_rows(path: Path, rows: Iterable[Row], parse: Callable[[Row], _Value]) -> list[_Value]:
@@ -87,19 +101,31 @@ def _triplet(row: Row) -> Triplet:
     return triplet_from_cells(row.cells, row.decimal)
 
 
+def _settings(row: Row) -> dict[str, str]:
+    """Return the cells that choose a kernel, as smm spells them."""
+    settings = {}
+    for name, allowed in _SETTINGS.items():
+        if text := row.cells.get(name):
+            spellings = {value.lower(): value for value in allowed}
+            if text.lower() not in spellings:
+                raise SmmValueError(f"{name} is {shown(text)}; use one of {', '.join(allowed)}")
+            settings[name] = spellings[text.lower()]
+    return settings
+
+
 def _case(row: Row) -> CaseRow:
-    triplet = _triplet(row)
-    dtype, entries = row.cells.get("dtype"), row.cells.get("entries")
-    if dtype and dtype.lower() not in DTYPES:
-        raise SmmValueError(f"dtype is {shown(dtype)}; use one of {', '.join(DTYPES)}")
-    switches = {
+    triplet, settings, entries = _triplet(row), _settings(row), row.cells.get("entries")
+    switches: dict[str, bool] = {
         name: parse_switch(name, row.cells[name])
         for name in ("trans_A", "trans_B", "tune")
         if name in row.cells
     }
+    for op, switch in (("op_a", "trans_A"), ("op_b", "trans_B")):
+        if op in settings and row.cells.get(switch) and switches[switch] == (settings[op] == "N"):
+            raise SmmValueError(f"{op} and {switch} contradict each other; leave one empty")
     return CaseRow(
         triplet,
-        dtype=dtype.lower() if dtype else None,
+        **settings,
         entries=parse_count("entries", entries, MAX_ENTRIES, row.decimal) if entries else None,
         trans_a=switches.get("trans_A"),
         trans_b=switches.get("trans_B"),

@@ -14,6 +14,8 @@ from smm._core.limits import MAX_DIMENSION
 DTYPES = ("float64", "float32", "complex128", "complex64")
 BLAS_LETTERS = dict(zip(DTYPES, "dszc", strict=True))
 OPS = ("N", "T", "C")
+SCHEDULES = ("deterministic", "atomic")
+LAYOUTS = ("native", "dbcsr")
 
 
 class Triplet(NamedTuple):

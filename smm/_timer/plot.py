@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from smm._core.errors import SmmValueError
-from smm._core.problem import Triplet
+from smm._core.problem import Problem
 from smm._timer.baselines import require
 from smm._timer.ceilings import Ceilings
 from smm._timer.reports import COMPARED, rivals
@@ -27,7 +27,7 @@ def check_can_plot(path: Path) -> None:
 def draw(
     path: Path,
     results: Sequence[Result],
-    compared: Mapping[Triplet, float],
+    compared: Mapping[Problem, float],
     ceilings: Ceilings,
     title: str,
     labels: Mapping[str, str],

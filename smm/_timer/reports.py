@@ -5,9 +5,10 @@ import io
 import json
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from smm._core.input_files import Speed
 from smm._core.problem import Problem, Triplet
 from smm._timer.sweep import Outcome, Result
 
@@ -27,13 +28,34 @@ def kind(problem: Problem) -> str:
     return f"{problem.dtype}, {ops}, {problem.schedule}"
 
 
-def rivals(result: Result, compared: Mapping[Triplet, float]) -> dict[str, Outcome]:
+def match_speeds(
+    speeds: Sequence[Speed], problems: Iterable[Problem]
+) -> tuple[dict[Problem, float], list[str]]:
+    """Return the speed to compare each problem with, and what a reader must know of them.
+
+    That is the row with the problem's settings, or else the triplet's only row.
+    """
+    by_triplet: dict[Triplet, list[Speed]] = {}
+    for speed in speeds:
+        by_triplet.setdefault(speed.triplet, []).append(speed)
+    compared, differences = {}, set[str]()
+    for problem in problems:
+        rows, own = by_triplet.get(problem.users_triplet, []), problem.description.items()
+        rows = [row for row in rows if row.settings.items() <= own] or rows
+        if len(rows) == 1:
+            compared[problem] = rows[0].gflops
+            differences |= {f"{key} {value}" for key, value in rows[0].settings.items() - own}
+    notes = [f"the file's speeds are for {', '.join(sorted(differences))}"] if differences else []
+    return compared, notes if compared else ["the file has no speed for any of these cases"]
+
+
+def rivals(result: Result, compared: Mapping[Problem, float]) -> dict[str, Outcome]:
     """Return everything that a result is shown beside."""
-    speed = compared.get(result.problem.users_triplet)
+    speed = compared.get(result.problem)
     return {**result.baselines, **({COMPARED: Outcome(gflops=speed)} if speed else {})}
 
 
-def result_line(result: Result, compared: Mapping[Triplet, float], *, name_kind: bool) -> str:
+def result_line(result: Result, compared: Mapping[Problem, float], *, name_kind: bool) -> str:
     """Return the line that starts with OK or ERROR."""
     problem, outcome = result.problem, result.outcome
     words = ["OK" if outcome.ok else "ERROR", "{} x {} x {}".format(*problem.users_triplet)]
@@ -57,7 +79,7 @@ def result_line(result: Result, compared: Mapping[Triplet, float], *, name_kind:
     return " ".join(words)
 
 
-def summary_lines(results: Sequence[Result], compared: Mapping[Triplet, float]) -> Iterator[str]:
+def summary_lines(results: Sequence[Result], compared: Mapping[Problem, float]) -> Iterator[str]:
     """Yield the geometric means of the speeds, and of each ratio."""
     speeds = [result.outcome.gflops for result in results if result.outcome.gflops]
     if len(speeds) > 1:
@@ -75,11 +97,9 @@ def summary_lines(results: Sequence[Result], compared: Mapping[Triplet, float]) 
             f"# Ratio to {name}: geometric mean {mean:.3f}, ahead on {ahead} of {len(pairs)}, "
             f"lowest {lowest:.2f} at {where}"
         )
-    if compared and COMPARED not in ratios:
-        yield f"# Ratio to {COMPARED}: the file has none of these triplets"
 
 
-def result_row(result: Result, compared: Mapping[Triplet, float]) -> dict[str, Any]:
+def result_row(result: Result, compared: Mapping[Problem, float]) -> dict[str, Any]:
     """Return a result as JSON has it."""
     problem, outcome = result.problem, result.outcome
     row = {

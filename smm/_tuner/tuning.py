@@ -3,10 +3,10 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -62,6 +62,19 @@ class Tuner:
         """Tell whether the table has a usable entry from a whole search."""
         tuned = self._saved.get(case.problem)
         return bool(tuned and tuned.finished and self._saved_kernel(case.problem))
+
+    def reopen(self, cases: Iterable[Case]) -> None:
+        """Mark these cases' entries as unfinished, so that this run and later ones search them."""
+        problems = {case.problem for case in cases} & self._saved.keys()
+        entries = {problem: replace(self._saved[problem], finished=False) for problem in problems}
+        self._save(entries)
+
+    def _save(self, entries: Mapping[Problem, Tuned]) -> None:
+        if entries:
+            add_to_table(
+                self._table, Table(self._backend.model, self._backend.target.arch, entries)
+            )
+            self._saved.update(entries)
 
     def run(
         self, cases: Sequence[Case], report: Callable[[Finding], None], budget: float = math.inf
@@ -140,9 +153,7 @@ class Tuner:
                 tuned = Tuned(settings, gflops, backend.compiler.version, finished)
             problem = job.incumbent.problem
             findings.append(Finding(problem, tuned, before, job.judge.tried, job.judge.rejected))
-        entries = {each.problem: each.tuned for each in findings if each.tuned}
-        if entries:
-            add_to_table(self._table, Table(backend.model, backend.target.arch, entries))
+        self._save({each.problem: each.tuned for each in findings if each.tuned})
         self._active = [job for job in self._active if job not in jobs]
         for finding in findings:
             self._report(finding)
