@@ -26,6 +26,11 @@ class DirectLayout(TiledLayout):
     whole_steps: int
     """The steps that lie inside k even in the last panel."""
 
+    @property
+    def traits(self) -> tuple[float, ...]:
+        loading = self.batch * self.panel_steps * self.tile.step_registers
+        return self.tile.engine.step, self.tile.sums, self.tiles, self.slices, self.panels, loading
+
 
 @dataclass(frozen=True)
 class Direct(DeviceParameters):

@@ -38,6 +38,11 @@ class Layout(ABC):
     def geometry(self) -> dict[str, int]:
         """What someone who calls the kernel without smm must know."""
 
+    @property
+    def traits(self) -> tuple[float, ...]:
+        """Positive numbers whose ratios say how differently two kernels of a family work."""
+        return ()
+
 
 @dataclass(frozen=True)
 class Parameters(ABC):

@@ -1,7 +1,7 @@
 """The staged GPU kernel: warps share panels in shared memory. It serves blocks of any size."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from smm._core.problem import Problem
@@ -49,6 +49,13 @@ class StagedLayout(TiledLayout):
     stages: int
     a_panel: Panel
     b_panel: Panel
+    panels: int = field(repr=False)
+    """Along k. It follows from the depth."""
+
+    @property
+    def traits(self) -> tuple[float, ...]:
+        parts = self.row_parts * self.column_parts
+        return self.tile.engine.step, self.tile.sums, self.warps, parts**2, self.stages, self.panels
 
 
 class _Cut(NamedTuple):
@@ -111,6 +118,7 @@ class Staged(DeviceParameters):
             stages=self.stages,
             a_panel=a_panel,
             b_panel=b_panel,
+            panels=panels,
         )
 
     @classmethod

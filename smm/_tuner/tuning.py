@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
@@ -23,7 +22,7 @@ from smm._tuner.search import Search
 from smm._tuning.choice import knowledge
 from smm._tuning.tables import Table, Tuned, add_to_table, own_table
 
-_BORROWED = 3
+_BORROWED = 4
 _ACTIVE_BYTES = 4 * 2**30
 
 
@@ -130,14 +129,17 @@ class Tuner:
         return batch + started
 
     def _starts(self, problem: Problem) -> list[Kernel]:
-        """Return the incumbent, then the neighbours' winners, then each family's guesses."""
+        """Return the incumbent, the winners of neighbours and the other schedule, and guesses."""
         target = self._backend.target
         known = knowledge(target, self._backend.model)
-        return [
+        twin = known.choose(replace(problem, deterministic=not problem.deterministic)).kernel
+        starts = [
             self._saved_kernel(problem) or known.choose(problem).kernel,
-            *islice(known.predictor.borrowed(problem, target), _BORROWED),
+            *known.predictor.proposals(problem, target)[:_BORROWED],
+            Kernel.if_fit(problem, target, twin.parameters),
             *all_guesses(problem, target),
         ]
+        return [kernel for kernel in starts if kernel]
 
     def _saved_kernel(self, problem: Problem) -> Kernel | None:
         tuned = self._saved.get(problem)
