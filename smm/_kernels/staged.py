@@ -1,7 +1,9 @@
 """The staged GPU kernel: warps share panels in shared memory. It serves blocks of any size."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple, Self
 
 from smm._core.problem import Problem
@@ -13,6 +15,7 @@ from smm._kernels.targets import Target
 _WARP_COUNTS = (1, 2, 3, 4, 5, 6, 8, 9)
 _DEPTHS = (4, 8, 12, 16, 24, 32, 48, 64, 80)
 _SPARE_REGISTERS = 36
+_MOST_THREADS = 512
 _SMALL_STAGE_BYTES = 4096
 _MOST_COPIES = 96  # By one thread for one stage. They are unrolled.
 
@@ -98,7 +101,8 @@ class Staged(DeviceParameters):
         b_panel = _panel(problem, engine, problem.op_b != "N", n, columns, depth)
         shared_bytes = self.stages * (a_panel.elements + b_panel.elements) * problem.itemsize
         if (
-            not _has_registers(tile, warps, target)
+            warps * target.warp > _MOST_THREADS
+            or not _has_registers(tile, ceil_div(warps, 4))
             or shared_bytes > target.shared_bytes
             or (rows + columns) * depth > _MOST_COPIES * warps * target.warp
         ):
@@ -123,12 +127,12 @@ class Staged(DeviceParameters):
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target) -> Sequence[Self]:
-        found = []
+        found: list[Self] = []
         for engine in usable_engines(problem, target):
             first, *others = cls._tilings(problem, target, engine)
-            found += first._pipelines(problem, target)[:3]
+            found += islice(first._pipelines(problem, target), 3)
             for other in others:
-                found += other._pipelines(problem, target)[:1]
+                found += islice(other._pipelines(problem, target), 1)
         return found
 
     @classmethod
@@ -137,30 +141,38 @@ class Staged(DeviceParameters):
         m, n, _ = problem.triplet
         cuts_across = list(_cuts(n, engine.columns))
         best: dict[int, tuple[float, int, int, int, int]] = {}
+        warp_cost = functools.cache(functools.partial(_warp_cost, problem, engine))
         for rows, down in _cuts(m, engine.rows):
             for columns, across in cuts_across:
-                tile = WarpTile(engine, down.fragments, across.fragments)
                 warps = down.warps * across.warps
-                if _has_registers(tile, warps, target):
-                    cost = _cost(problem, tile, down, across)
+                if warps * target.warp > _MOST_THREADS:
+                    continue
+                if costs := warp_cost(down.fragments, across.fragments, ceil_div(warps, 4)):
+                    own, crowding = costs
+                    # A multiprocessor's cycles for four steps along k of one entry.
+                    extent = down.warps * down.fragments * engine.rows
+                    extent += across.warps * across.fragments * engine.columns
+                    cycles = warps * own + extent * problem.itemsize / 8
+                    cost = down.parts * across.parts * cycles * crowding
                     choice = cost, rows, columns, down.warps, across.warps
                     best[warps] = min(best.get(warps, choice), choice)
         return [cls(16, engine.name, *choice[1:], 16, 3) for choice in sorted(best.values())[:4]]
 
-    def _pipelines(self, problem: Problem, target: Target) -> list[Self]:
-        """Return the depths and stages that fit this tiling, the usual winners first."""
+    def _pipelines(self, problem: Problem, target: Target) -> Iterator[Self]:
+        """Yield the depths and stages that fit this tiling, the usual winners first."""
         m, n, k = problem.triplet
         # A stage that holds all of k reads each block in one piece, which memory serves best.
         whole = [(_DEPTHS[-1], 2), (_DEPTHS[-1], 3)] if k <= _DEPTHS[-1] else []
         if (m + n) * k * problem.itemsize <= _SMALL_STAGE_BYTES:
             whole.reverse()
         choices = (*whole, (32, 2), (16, 3), (48, 2), (16, 2), (8, 3), (8, 2), (4, 2))
-        found: dict[Layout, Self] = {}
+        seen: set[Layout] = set()
         for depth, stages in choices:
             setting = replace(self, depth=depth, stages=stages)
-            if kernel := Kernel.if_fit(problem, target, setting):
-                found.setdefault(kernel.layout, setting)
-        return list(found.values())
+            kernel = Kernel.if_fit(problem, target, setting)
+            if kernel and kernel.layout not in seen:
+                seen.add(kernel.layout)
+                yield setting
 
 
 def _cut(size: int, fragment: int, most_extent: int, most_warps: int) -> _Cut:
@@ -182,25 +194,26 @@ def _cuts(size: int, fragment: int) -> Iterator[tuple[int, _Cut]]:
                 yield extent, cut
 
 
-def _has_registers(tile: WarpTile, warps: int, target: Target) -> bool:
+def _has_registers(tile: WarpTile, warps_per_scheduler: int) -> bool:
     # Each of a multiprocessor's four schedulers has a quarter of its 65,536 registers.
-    available = min(255, 16384 // (ceil_div(warps, 4) * 32))
-    needed = tile.sum_registers + 2 * tile.step_registers + _SPARE_REGISTERS
-    return warps * target.warp <= 512 and needed <= available
+    available = min(255, 16384 // (warps_per_scheduler * 32))
+    return tile.sum_registers + 2 * tile.step_registers + _SPARE_REGISTERS <= available
 
 
-def _cost(problem: Problem, tile: WarpTile, down: _Cut, across: _Cut) -> float:
-    """Estimate a multiprocessor's cycles for four steps along k of one entry."""
-    engine, warps = tile.engine, down.warps * across.warps
+def _warp_cost(
+    problem: Problem, engine: Engine, down: int, across: int, warps_per_scheduler: int
+) -> tuple[float, float] | None:
+    """Return the cycles of a warp with so many fragments and a penalty, or None if unfit."""
+    tile = WarpTile(engine, down, across)
+    if not _has_registers(tile, warps_per_scheduler):
+        return None
     rows = ceil_div(tile.rows, 16) * 16 if engine.pairs_rows else tile.rows
     arithmetic = rows * tile.columns / 32 * (4 if problem.is_complex else 1)
     if engine.name == "fma" and engine.is_double:
         arithmetic *= 2
     reads = (tile.rows + tile.columns) * problem.itemsize / 32
-    copies = (down.warps * tile.rows + across.warps * tile.columns) * problem.itemsize / 8
     # Big tiles leave few warps on a multiprocessor, to hide each other's waits.
-    crowding = 1 + max(0, tile.sum_registers - 64) / 256
-    return down.parts * across.parts * (warps * (arithmetic + reads / 2) + copies) * crowding
+    return arithmetic + reads / 2, 1 + max(0, tile.sum_registers - 64) / 256
 
 
 def _panel(

@@ -54,7 +54,7 @@ class Predictor:
 
 
 def _features(problem: Problem) -> list[float]:
-    """Return a problem's place. The weights were chosen by leaving one tuned entry out at a time."""
+    """Return a problem's place. The weights did best with each tuned entry left out in turn."""
     m, n, k = problem.triplet
     return [
         *(1.5 * math.log2(ceil_div(size, 8)) for size in (m, n)),  # Fragments of a tile.
