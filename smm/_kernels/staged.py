@@ -127,12 +127,11 @@ class Staged(DeviceParameters):
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target) -> Sequence[Self]:
-        found: list[Self] = []
-        for engine in usable_engines(problem, target):
-            first, *others = cls._tilings(problem, target, engine)
-            found += islice(first._pipelines(problem, target), 3)
-            for other in others:
-                found += islice(other._pipelines(problem, target), 1)
+        engine = usable_engines(problem, target)[0]  # The tuner reaches the other as a neighbour.
+        first, *others = cls._tilings(problem, target, engine)
+        found = list(islice(first._pipelines(problem, target), 3))
+        for other in others:
+            found += islice(other._pipelines(problem, target), 1)
         return found
 
     @classmethod
