@@ -87,6 +87,10 @@ class Backend(ABC):
         `stream` is the user's argument to the call that will fill it.
         """
 
+    def ordered(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        """Return a new array that only the default stream will use, so that it is reused sooner."""
+        return self.empty(shape, dtype)
+
     @abstractmethod
     def upload(self, array: NDArray[Any]) -> Any:
         """Return a host array's values on the device. The host's back end does not copy."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -70,6 +70,7 @@ class GpuBackend(Backend, ABC):
     multiprocessors: int
 
     def __init__(self) -> None:
+        self._compiled: set[Source] = set()
         self._scalers: dict[np.dtype[Any], Any] = {}
 
     @abstractmethod
@@ -79,6 +80,12 @@ class GpuBackend(Backend, ABC):
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         """Return a new array, aligned to 256 bytes."""
+
+    def compile_ahead(self, sources: Sequence[Source]) -> None:
+        """Compile on all cores what `load` will be asked for, unless it was asked before."""
+        if new := [source for source in sources if source not in self._compiled]:
+            self.compiler.build_ahead([source.text for source in new])
+            self._compiled.update(new)
 
     def resident_blocks(self, function: Any, layout: DeviceLayout) -> int:
         """Return how many thread blocks of a loaded kernel the whole GPU runs at once."""

@@ -14,3 +14,6 @@ MAX_TRIPLETS = 1_000_000
 
 MAX_FILE_BYTES = 64 * 2**20
 """The largest triplet file, case file or tuning table."""
+
+MAX_FACTOR_ELEMENTS = 2**32 - 1
+"""The most stored elements in a block matrix that is multiplied: products hold 32-bit offsets."""

@@ -28,9 +28,9 @@ def render_kernel(kernel: Kernel) -> Source:
 
 
 def render(template: str, name: str, target: Target, **values: Any) -> Source:
-    """Render templates/c/TEMPLATE.j2 or templates/gpu/TEMPLATE.j2 as the function `name`."""
-    folder = "c" if target.platform == "c" else "gpu"
-    text = _environment().get_template(f"{folder}/{template}.j2")
+    """Render templates/c/TEMPLATE.j2 or gpu/TEMPLATE.j2, or FOLDER/TEMPLATE.j2, as `name`."""
+    folder = "" if "/" in template else "c/" if target.platform == "c" else "gpu/"
+    text = _environment().get_template(f"{folder}{template}.j2")
     return Source(name, text.render(name=name, target=target, **values))
 
 

@@ -60,6 +60,15 @@ Element* settled(Element* pointer) {
   return pointer;
 }
 
+inline void sync_team() { shuffle(0, 0); }
+inline void set_bits(unsigned* word, unsigned bits) { *word |= bits; }
+inline int count_bits(unsigned x) {
+  int count = 0;
+  for (; x; x &= x - 1) ++count;
+  return count;
+}
+inline double square_root(double x) { return __builtin_sqrt(x); }
+
 inline void atomic_add_if(bool wanted, double* to, double x) {
   if (wanted) *to += x;
 }

@@ -132,6 +132,12 @@ class CudaBackend(GpuBackend):
             buffer = self._memory.allocate(math.prod(shape) * dtype.itemsize)
         return DeviceArray(buffer, buffer.pointer, shape, dtype)
 
+    def ordered(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+        dtype = np.dtype(dtype)
+        with self.current():
+            buffer = self._memory.allocate_ordered(math.prod(shape) * dtype.itemsize)
+        return DeviceArray(buffer, buffer.pointer, shape, dtype, DEFAULT_STREAM)
+
     def empty(
         self, shape: tuple[int, ...], dtype: Any, like: Any = None, stream: Any = None
     ) -> Any:

@@ -5,6 +5,7 @@ that, to keep launches cheap; instead, a dropped buffer waits for that stream be
 """
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,7 @@ from smm._backends.cuda.streams import Streams
 # The driver's own allocations wait for the whole device, so small ones come from a pool.
 _LARGEST_POOLED = 16 * 2**20
 _MOST_IDLE_BYTES = 128 * 2**20
+_IDLE_ORDERED_SHARE = 6
 
 
 class Buffer:
@@ -35,20 +37,32 @@ class Memory:
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
         self._pool = tools.DeviceMemoryPool()
+        self._ordered_pool = tools.DeviceMemoryPool()
+        self._most_ordered = streams.context.device.total_memory() // _IDLE_ORDERED_SHARE
+        self._dropped_ordered: deque[Any] = deque()
         self._dropped: deque[Any] = deque()
         self._waiting: deque[tuple[Any, list[Any]]] = deque()
 
     def allocate(self, nbytes: int) -> Buffer:
         allocate = self._pool.allocate if nbytes <= _LARGEST_POOLED else driver.mem_alloc
+        return Buffer(self._insist(allocate, nbytes), self._dropped)
+
+    def allocate_ordered(self, nbytes: int) -> Buffer:
+        """Return memory for the default stream alone, whose own order makes reuse safe at once."""
+        return Buffer(self._insist(self._ordered_pool.allocate, nbytes), self._dropped_ordered)
+
+    def _insist(self, allocate: Callable[[int], Any], nbytes: int) -> Any:
+        """If the device is full, free all that can be freed, and try again."""
         with self._streams.lock:
             if self._may_wait():
                 self._reclaim()
                 with suppress(driver.MemoryError):
-                    return Buffer(allocate(max(nbytes, 1)), self._dropped)
+                    return allocate(max(nbytes, 1))
                 driver.Context.synchronize()
                 self.free_dropped()
                 self._pool.free_held()
-            return Buffer(allocate(max(nbytes, 1)), self._dropped)
+                self._ordered_pool.free_held()
+            return allocate(max(nbytes, 1))
 
     def free_dropped(self) -> None:
         """Wait for the default stream, if any buffer does, and free what nothing refers to."""
@@ -75,5 +89,8 @@ class Memory:
             self._waiting.append((event.record(), allocations))
         while self._waiting and self._waiting[0][0].query():
             self._waiting.popleft()
-        if self._pool.managed_bytes - self._pool.active_bytes > _MOST_IDLE_BYTES:
-            self._pool.free_held()
+        while self._dropped_ordered:
+            self._dropped_ordered.popleft()
+        for pool, most in (self._pool, _MOST_IDLE_BYTES), (self._ordered_pool, self._most_ordered):
+            if pool.managed_bytes - pool.active_bytes > most:
+                pool.free_held()

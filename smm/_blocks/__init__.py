@@ -1,0 +1,1 @@
+"""Block-sparse matrices with variable block sizes."""

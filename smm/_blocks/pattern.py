@@ -1,0 +1,127 @@
+"""Which blocks a matrix has, in block CSR with sorted columns, and where their elements lie."""
+
+import ctypes
+import functools
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smm._backends.base import Backend
+from smm._backends.cpu import CpuBackend
+from smm._backends.devices import named_backend
+from smm._backends.teams import Teams
+from smm._blocks.axis import Axis, check_block_count, starts_of
+from smm._kernels.rendering import render
+
+_LOCALITY_GROUP = 16
+
+
+@dataclass(eq=False)
+class Pattern:
+    """It lives on one device and never changes, so matrices share it and what it has learnt."""
+
+    backend: Backend
+    rows: Axis
+    columns: Axis
+    host_indptr: NDArray[np.int64]
+    elements: int
+    indptr: Any
+    block_rows: Any
+    indices: Any
+    offsets: Any
+    """Of each block's first element. Blocks are row-major, and follow each other without gaps."""
+    row_order: NDArray[np.int32] | None = None
+    _host_indices: NDArray[np.int32] | None = field(default=None, repr=False)
+    _transposed: tuple["Pattern", Any] | None = field(default=None, repr=False)
+
+    @classmethod
+    def from_host(
+        cls, backend: Backend, rows: Axis, columns: Axis, block_rows: Any, indices: Any
+    ) -> Self:
+        """Build a pattern from the rows and columns of its blocks, in sorted order."""
+        check_block_count(len(indices))
+        block_rows, indices = block_rows.astype(np.int32), indices.astype(np.int32)
+        indptr = starts_of(np.bincount(block_rows, minlength=len(rows)))
+        offsets = starts_of(rows.sizes[block_rows] * columns.sizes[indices])
+        arrays = map(backend.upload, (indptr, block_rows, indices, offsets[:-1]))
+        pattern = cls(backend, rows, columns, indptr, int(offsets[-1]), *arrays)
+        pattern._host_indices = indices
+        return pattern
+
+    def __len__(self) -> int:
+        return int(self.host_indptr[-1])
+
+    @property
+    def host_indices(self) -> NDArray[np.int32]:
+        if self._host_indices is None:
+            self._host_indices = self.backend.download(self.indices)
+        return self._host_indices
+
+    @property
+    def host_block_rows(self) -> NDArray[np.int32]:
+        return np.repeat(np.arange(len(self.rows), dtype=np.int32), np.diff(self.host_indptr))
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """For a team kernel that looks blocks up."""
+        return self.indptr, self.indices, self.offsets
+
+    @property
+    def block_arguments(self) -> tuple[Any, ...]:
+        """For a team kernel whose items are the blocks."""
+        sizes = self.rows.device_sizes, self.columns.device_sizes
+        return self.block_rows, self.indices, self.offsets, *sizes
+
+    def block_teams(self) -> Teams:
+        return Teams(self.backend, len(self), self.elements)
+
+    def matches(self, other: "Pattern") -> bool:
+        return self is other or (
+            self.rows.matches(other.rows)
+            and self.columns.matches(other.columns)
+            and np.array_equal(self.host_indptr, other.host_indptr)
+            and np.array_equal(self.host_indices, other.host_indices)
+        )
+
+    def transposed(self) -> tuple["Pattern", Any]:
+        """Return the transpose's pattern, and the offset there of each block here."""
+        if self._transposed is None:
+            order = np.argsort(self.host_indices, kind="stable")
+            blocks = self.host_indices[order], self.host_block_rows[order]
+            other = Pattern.from_host(self.backend, self.columns, self.rows, *blocks)
+            self._transposed = other, other.offsets_in_order(order)
+        return self._transposed
+
+    def offsets_in_order(self, order: NDArray[Any]) -> Any:
+        """Return the blocks' offsets on the device, with that of block i at place `order[i]`."""
+        sizes = self.rows.sizes[self.host_block_rows] * self.columns.sizes[self.host_indices]
+        offsets = np.empty(len(self), np.int64)
+        offsets[order] = starts_of(sizes)[:-1]
+        return self.backend.upload(offsets)
+
+    def rows_by_locality(self) -> NDArray[np.int32]:
+        """Return the rows in an order in which neighbours share many columns."""
+        if self.row_order is None:
+            from scipy import sparse
+
+            shape, count = (len(self.rows), len(self.columns)), len(self.rows)
+            present = np.ones(len(self), bool), self.host_indices, self.host_indptr
+            by_column = sparse.csr_array(present, shape).tocsc()
+            shared, met, order = np.zeros((3, count), np.int32)
+            arrays = (
+                *(self.host_indptr, self.host_indices),
+                *(by_column.indptr.astype(np.int64), by_column.indices.astype(np.int32)),
+                *(shared, met, order),
+            )
+            _locality_kernel()(ctypes.c_int(count), *(array.ctypes for array in arrays))
+            self.row_order = order.copy()
+        return self.row_order
+
+
+@functools.cache
+def _locality_kernel() -> Any:
+    cpu = named_backend("cpu")
+    assert isinstance(cpu, CpuBackend)
+    return cpu.load(render("locality", "smm_locality", cpu.target, group=_LOCALITY_GROUP))

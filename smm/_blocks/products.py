@@ -1,0 +1,111 @@
+"""The public products of block matrices, at once or through a plan."""
+
+from typing import Any
+
+from smm._blocks import algebra
+from smm._blocks.building import check_eps
+from smm._blocks.matrix import BlockMatrix, checked_factors, checked_pair
+from smm._blocks.numeric import Multiplier
+from smm._blocks.values import Values
+from smm._core.errors import SmmTypeError, SmmValueError, host_memory
+from smm._core.problem import check_scalar, check_switch
+
+
+@host_memory()
+def matmul(
+    A: BlockMatrix,
+    B: BlockMatrix,
+    *,
+    alpha: complex = 1,
+    beta: complex = 0,
+    out: BlockMatrix | None = None,
+    eps: float = 0,
+    keep_pattern: bool = False,
+) -> BlockMatrix:
+    """Return `alpha * A @ B + beta * out`, in `out` if that is given. The bits are repeatable.
+
+    Args:
+        out: Its pattern and values are replaced. It may be A or B. With beta 0 it is not read.
+        eps: Small products are skipped, and small blocks dropped. Every block of the result, kept
+            or dropped, stays within 2 * eps of the exact one in Frobenius norm.
+        keep_pattern: Compute exactly the blocks that `out` has, and drop none of them.
+    """
+    a, b = checked_factors(A, B)
+    alpha, beta, old = _checked_update(A, B, alpha, beta, out)
+    eps, pattern = check_eps(eps), None
+    if check_switch("keep_pattern", keep_pattern):
+        if old is None:
+            raise SmmValueError("keep_pattern needs out, whose pattern it keeps")
+        pattern = old.pattern
+    cut = eps / abs(alpha) if alpha else 0.0
+    result = _added(algebra.prepare_product(a, b, cut, pattern)(a, b, alpha), beta, old)
+    return _returned(result if keep_pattern else algebra.filtered(result, eps), out)
+
+
+class MatmulPlan:
+    """The symbolic phase of a product, done once. Get one from `plan_matmul`."""
+
+    def __init__(self, multiplier: Multiplier, kind: tuple[str, Any]) -> None:
+        self._multiplier, self._kind = multiplier, kind
+
+    @host_memory()
+    def __call__(
+        self,
+        A: BlockMatrix,
+        B: BlockMatrix,
+        *,
+        alpha: complex = 1,
+        beta: complex = 0,
+        out: BlockMatrix | None = None,
+    ) -> BlockMatrix:
+        """Do as `matmul` does, for any matrices with the planned patterns, dtype and device."""
+        a, b = checked_pair(A, B)
+        if (A.device, A.dtype) != self._kind:
+            device, dtype = self._kind
+            raise SmmValueError(
+                f"A is {A.dtype} on {A.device}, but the plan is for {dtype} on {device}; plan again"
+            )
+        factors = self._multiplier.schedule.factors
+        for name, given, planned in (("A", a, factors.a), ("B", b, factors.b)):
+            if not planned.matches(given.pattern):
+                raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
+        alpha, beta, old = _checked_update(A, B, alpha, beta, out)
+        return _returned(_added(self._multiplier(a, b, alpha), beta, old), out)
+
+    def __reduce__(self) -> Any:
+        raise SmmTypeError(
+            "a plan cannot be pickled or copied; call plan_matmul where it is needed"
+        )
+
+
+@host_memory()
+def plan_matmul(A: BlockMatrix, B: BlockMatrix) -> MatmulPlan:
+    """Find the pattern and the products of A @ B once, for many products with new values."""
+    a, b = checked_factors(A, B)
+    return MatmulPlan(algebra.prepare_product(a, b, keep=True), (A.device, A.dtype))
+
+
+def _checked_update(
+    A: BlockMatrix, B: BlockMatrix, alpha: Any, beta: Any, out: Any
+) -> tuple[complex, complex, Values | None]:
+    is_complex = A.dtype.kind == "c"
+    alpha, beta = check_scalar("alpha", alpha, is_complex), check_scalar("beta", beta, is_complex)
+    if out is None:
+        if beta != 0:
+            raise SmmValueError(f"beta is {beta}, but there is no out to scale; pass out")
+        return alpha, beta, None
+    a, old = checked_pair(A, out, ("A", "out"))
+    old.pattern.rows.check_matches(a.pattern.rows, "out.row_sizes", "A.row_sizes")
+    old.pattern.columns.check_matches(B._values.pattern.columns, "out.col_sizes", "B.col_sizes")
+    return alpha, beta, old
+
+
+def _added(product: Values, beta: complex, old: Values | None) -> Values:
+    return product if beta == 0 or old is None else algebra.add(product, beta, old)
+
+
+def _returned(values: Values, out: BlockMatrix | None) -> BlockMatrix:
+    if out is None:
+        return BlockMatrix(values)
+    out._values = values
+    return out
