@@ -85,7 +85,7 @@ def from_blocks(
     check_range(
         "indices[{}]", indices, 0, len(columns) - 1, f"there are {len(columns)} block columns"
     )
-    block_rows = _block_rows(flat_integers("indptr", indptr), len(rows), len(indices))
+    block_rows = block_rows_of(flat_integers("indptr", indptr), len(rows), len(indices))
     given = Pattern.from_host(backend, rows, columns, block_rows, indices)
     if found.shape != (given.elements,):
         raise SmmValueError(
@@ -104,7 +104,8 @@ def from_blocks(
     return Values(given, found).moved(pattern, offsets, transposes=False)
 
 
-def _block_rows(indptr: NDArray[Any], rows: int, blocks: int) -> NDArray[np.int64]:
+def block_rows_of(indptr: NDArray[Any], rows: int, blocks: int) -> NDArray[np.int64]:
+    """Check a user's indptr, and return each block's row."""
     if len(indptr) != rows + 1:
         raise SmmValueError(f"indptr has {len(indptr)} values; {rows} block rows need {rows + 1}")
     if indptr[0] != 0 or indptr[-1] != blocks or np.any(indptr[1:] < indptr[:-1]):

@@ -25,6 +25,17 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 _OP = click.Choice(OPS, case_sensitive=False)
 _PREDICTED_SAMPLE, _LARGEST_PREDICTED = 20, 80
 
+seed_option = click.option(
+    "--seed",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="S",
+    help="Seeds all that is drawn at random.",
+)
+dtype_option = click.option(
+    "--dtype", type=click.Choice(DTYPES, case_sensitive=False), default="float64", show_default=True
+)
+
 _OPTIONS = (
     click.argument("names", nargs=-1, metavar="[autotuned | predicted | MxNxK]..."),
     click.option("--triplets", "triplet_files", type=FILE, multiple=True,
@@ -35,10 +46,8 @@ _OPTIONS = (
                  help="A CSV file of m, n and k, with settings such as dtype for each row."),
     click.option("--sample", type=click.IntRange(1, MAX_TRIPLETS), metavar="N",
                  help="Keep a random N of the triplets."),
-    click.option("--seed", type=click.IntRange(min=0), default=0, metavar="S",
-                 help="Seeds the sample, the stack and the data."),
-    click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), default="float64",
-                 show_default=True),
+    seed_option,
+    dtype_option,
     click.option("--op-a", type=_OP, help="T transposes a, and C conjugates too."),
     click.option("--op-b", type=_OP, help="The same for b."),
     click.option("--layout", type=click.Choice(LAYOUTS), default="native",
@@ -107,7 +116,7 @@ class Selection:
             return autotuned_triplets()
         if name == "predicted":
             return predicted_triplets(self.sample or _PREDICTED_SAMPLE, self.seed)
-        if name in ("pack", "unpack"):
+        if name in ("pack", "unpack", "matmul"):
             raise SmmValueError(f"{name} must be smm-timer's first argument")
         if name.isdecimal():
             raise SmmValueError(

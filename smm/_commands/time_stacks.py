@@ -1,8 +1,6 @@
 """smm-timer for stacks."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -16,7 +14,12 @@ from smm._commands.selection import (
     selection_options,
     workload_option,
 )
-from smm._commands.timing_options import method_options, report_options, save_reports
+from smm._commands.timing_options import (
+    baseline_option,
+    method_options,
+    report_options,
+    save_reports,
+)
 from smm._commands.tune import tune
 from smm._core.input_files import read_speeds
 from smm._core.version import __version__
@@ -30,12 +33,6 @@ from smm._timer.trials import Bench
 from smm._tuning.tables import user_table
 
 
-def _baseline_names(context: Any, parameter: Any, lists: Sequence[str]) -> list[str]:
-    known = click.Choice(list(BASELINES), case_sensitive=False)
-    words = ",".join(lists).replace(",", " ").split()
-    return list(dict.fromkeys(known(word, parameter, context) for word in words))
-
-
 @click.command("smm-timer", cls=Command)
 @selection_options
 @device_option
@@ -45,14 +42,7 @@ def _baseline_names(context: Any, parameter: Any, lists: Sequence[str]) -> list[
 @click.option(
     "--init", type=click.Choice(list(LARGEST_VALUES)), default="random", show_default=True
 )
-@click.option(
-    "--baseline",
-    "baseline_names",
-    multiple=True,
-    callback=_baseline_names,
-    metavar="naive,blas,torch",
-    help="Also time these, on the same data.",
-)
+@baseline_option(BASELINES)
 @click.option("--compare", type=FILE, help="A CSV file of m, n, k and gflops, to show ratios to.")
 @report_options
 @click.option("--plot", "plot_file", type=FILE, help="Draw the speeds, as .png, .svg or .pdf.")
@@ -72,8 +62,8 @@ def main(
 ) -> int:
     """Check stack kernels against numpy.einsum in every element, and time the right ones.
 
-    The exit status is the number of errors, at most 254, or 255 for a wrong call. For the tile
-    kernels, see smm-timer pack --help.
+    The exit status is the number of errors, at most 254, or 255 for a wrong call. For tiles and
+    block matrices, see smm-timer pack --help and smm-timer matmul --help.
     """
     cases = selection.cases(entries)
     problems = [case.problem for case in cases]

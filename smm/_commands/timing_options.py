@@ -1,7 +1,7 @@
 """What the timer's modes share: how often to call, and where the results go."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,24 @@ def method_options(command: Callable[..., int]) -> Callable[..., int]:
         return command(method=Method(warmup, repeat), **options)
 
     return with_method
+
+
+def baseline_option(known: Iterable[str]) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    """Return the option that gives a command `baseline_names`."""
+    choice = click.Choice(list(known), case_sensitive=False)
+
+    def names(context: Any, parameter: Any, lists: Sequence[str]) -> list[str]:
+        words = ",".join(lists).replace(",", " ").split()
+        return list(dict.fromkeys(choice(word, parameter, context) for word in words))
+
+    return click.option(
+        "--baseline",
+        "baseline_names",
+        multiple=True,
+        callback=names,
+        metavar=",".join(choice.choices),
+        help="Also time these, on the same data.",
+    )
 
 
 def report_options(command: Callable[..., int]) -> Callable[..., int]:

@@ -30,6 +30,10 @@ def require(module: str, package: str, purpose: str) -> ModuleType:
         raise SmmError(f"{purpose} needs {package} ({error}): pip install {package}") from error
 
 
+def open_cublas(backend: Backend) -> Cublas:
+    return Cublas(backend, require("cuda.pathfinder", "cuda-pathfinder", "a cuBLAS baseline"))
+
+
 def _open_naive(backend: Backend) -> Opened:
     def naive(trial: Trial) -> Contender:
         problem = dataclasses.replace(trial.problem, dbcsr=False)
@@ -43,9 +47,8 @@ def _open_blas(backend: Backend) -> Opened:
     if backend.is_host:
         about = "SciPy's BLAS, a GEMM for each entry; the summation into C is inside the figure"
         return Opened(HostBlas(), about)
-    pathfinder = require("cuda.pathfinder", "cuda-pathfinder", "the blas baseline")
     return Opened(
-        Cublas(backend, pathfinder),
+        open_cublas(backend),
         "cuBLAS's batched GEMM; the summation into C is left out, except in the plain GEMM that "
         "serves one entry",
     )

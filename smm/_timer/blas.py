@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from smm._backends.cpu import CpuBackend
 from smm._core.errors import DeviceError
-from smm._core.problem import BLAS_LETTERS, OPS
+from smm._core.problem import BLAS_LETTERS, OPS, Problem
 from smm._core.threads import run_on_threads, thread_count
 from smm._kernels.rendering import render
 from smm._timer.checking import add_blocks
@@ -61,22 +61,23 @@ class Cublas:
             ) from error
         self._call("cublasCreate_v2", byref(self._handle))
 
+    def gemm(self, problem: Problem, arrays: list[Any], beta: int, batch: int = 0) -> None:
+        """Start c = a b + beta c, with beta 0 or 1. For a batch, the arrays hold pointers."""
+        (m, n, k), (a_shape, b_shape, _) = problem.triplet, problem.block_shapes
+        a, b, c = (c_void_p(array.pointer) for array in arrays)
+        name = f"cublas{BLAS_LETTERS[problem.dtype].upper()}gemm{'Batched' if batch else '_v2'}"
+        factors = np.array([0, 1], problem.dtype)
+        self._call(
+            name, self._handle, OPS.index(problem.op_b), OPS.index(problem.op_a), n, m, k,
+            factors[1:].ctypes, b, b_shape[1], a, a_shape[1], factors[beta:].ctypes, c, n,
+            *([batch] if batch else []),
+        )  # fmt: skip
+
     def __call__(self, trial: Trial) -> Contender:
         backend, problem, entries = self._backend, trial.problem, trial.workload.runs.entries
-        (m, n, k), (a_shape, b_shape, _) = problem.triplet, problem.block_shapes
-        factors = np.array([0, 1], problem.dtype)
-        stem = f"cublas{BLAS_LETTERS[problem.dtype].upper()}gemm"
-
-        def gemm(name: str, arrays: list[Any], beta: int, *batch: int) -> None:
-            a, b, c = (c_void_p(array.pointer) for array in arrays)
-            self._call(
-                name, self._handle, OPS.index(problem.op_b), OPS.index(problem.op_a), n, m, k,
-                factors[1:].ctypes, b, b_shape[1], a, a_shape[1], factors[beta:].ctypes, c, n,
-                *batch,
-            )  # fmt: skip
-
+        m, n, _ = problem.triplet
         if len(entries) == 1:
-            return Contender(lambda: gemm(f"{stem}_v2", [trial.a, trial.b, trial.c], 1))
+            return Contender(lambda: self.gemm(problem, [trial.a, trial.b, trial.c], beta=1))
 
         products = backend.empty((len(entries), m, n), problem.dtype)
         indices = np.stack([entries[:, 0], entries[:, 1], np.arange(len(entries))])
@@ -91,7 +92,7 @@ class Cublas:
             add_blocks(c, entries[:, 2], backend.download(products))
             return c
 
-        return Contender(lambda: gemm(f"{stem}Batched", pointers, 0, len(entries)), result)
+        return Contender(lambda: self.gemm(problem, pointers, 0, len(entries)), result)
 
     def _call(self, name: str, *arguments: Any) -> None:
         with self._backend.current():

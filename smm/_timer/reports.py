@@ -127,14 +127,21 @@ def json_text(about: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> st
 
 
 def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Return only numbers and smm's own words, none of which a spreadsheet takes for a formula."""
+    """Return the rows without their messages and parameters."""
     keys = dict.fromkeys(key for row in rows for key in row)
     columns = [*(key for key in keys if key not in ("failure", "parameters")), "version"]
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    writer.writerows({**row, "version": FORMAT_VERSION} for row in rows)
+    for row in rows:
+        writer.writerow({key: _as_text(row[key]) for key in row} | {"version": FORMAT_VERSION})
     return text.getvalue()
+
+
+def _as_text(value: Any) -> Any:
+    """Keep a spreadsheet from taking a user's file name for a formula."""
+    is_formula = isinstance(value, str) and value.lstrip()[:1] in tuple("=+-@")
+    return f"'{value}" if is_formula else value
 
 
 def _fault(outcome: Outcome) -> str:
