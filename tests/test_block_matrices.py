@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from cases import assert_close, random_array
+from emulator import EmulatedBackend
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
@@ -13,7 +14,9 @@ from test_properties import seeded
 
 import smm
 from smm import BlockMatrix
+from smm._backends import devices
 from smm._blocks import schedule
+from smm._compilers import compiler_for
 from smm._core.problem import DTYPES
 
 FEW, MANY = [5, 13, 5, 5, 13], [1, 2, 3, 7, 9, 16, 17, 25, 40]
@@ -341,3 +344,21 @@ def test_a_wrong_call_names_its_cause(call, kind, message):
     with pytest.raises(kind, match=message) as caught:
         call()
     assert isinstance(caught.value, smm.SmmError)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "gfx90a"])
+def test_other_architectures_are_right_on_the_emulator_and_compile(arch, monkeypatch):
+    backend, sources = EmulatedBackend(arch, seed=1), set()
+    load = backend.load
+    monkeypatch.setitem(devices._opened, "cuda:0", backend)
+    backend.name = "cuda:0"
+    backend.load = lambda source, *rest: sources.add(source.text) or load(source, *rest)
+    for dtype, sizes in (("float64", FEW), ("complex64", [3, 40])):
+        A, a = matrix(backend, sizes, sizes, dtype, 0.8)
+        assert_equals(smm.matmul(A, A.H, eps=1e-20) + A, a @ a.conj().T + a, 43)
+        assert (A.trace(), smm.vdot(A, A)) == pytest.approx((a.trace(), np.vdot(a, a)), rel=1e-5)
+    try:
+        compiler = compiler_for(backend.target)
+    except smm.CompileError as error:
+        pytest.skip(str(error))
+    assert compiler.compile("\n".join(sources))

@@ -101,9 +101,8 @@ def number_settings(dtype: Any) -> dict[str, Any]:
 
 @functools.cache
 def _source(template: str, target: Target, dtype: str, **switches: Any) -> Source:
-    return render(
-        f"team/{template}", f"smm_{template}", target, **number_settings(dtype), **switches
-    )
+    name = f"smm_{template}_{dtype}" + "".join(f"_{value}" for value in switches.values())
+    return render(f"team/{template}", name, target, **number_settings(dtype), **switches)
 
 
 def _to_c(value: Any) -> Any:

@@ -1,0 +1,34 @@
+"""The purification example finds the band energy that diagonalising gives."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from scipy import linalg
+
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "purification.py"))
+
+
+def run(tmp_path, system, *arguments):
+    np.savez(tmp_path / "system.npz", **system)
+    return CliRunner().invoke(EXAMPLE["main"], [str(tmp_path / "system.npz"), *arguments])
+
+
+@pytest.mark.parametrize("eps", ["0", "1e-7"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_band_energy(request, tmp_path, device, eps):
+    request.getfixturevalue(device)
+    system = EXAMPLE["model"](60)
+    levels = linalg.eigh(system["H"], system["S"], eigvals_only=True)
+    result = run(tmp_path, system, "--device", device, "--eps", eps)
+    found = float(result.output.partition("band energy:")[2])
+    assert found == pytest.approx(2 * levels[: system["n_occupied"]].sum(), abs=1e-5)
+
+
+def test_systems_without_an_answer_get_a_message(tmp_path):
+    system = EXAMPLE["model"](4)
+    assert "positive definite" in run(tmp_path, system | {"S": system["H"]}).output
+    gapless = {"S": np.eye(26), "H": np.diag([-1.0] * 13 + [1.0] * 13), "n_occupied": 6}
+    assert "gap" in run(tmp_path, system | gapless).output

@@ -1,0 +1,76 @@
+"""Saved matrices open whole, and a file that cannot be opened is named with its fault."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import smm
+from smm import BlockMatrix
+
+FORMAT_1 = Path(__file__).parent / "data" / "matrix-format-1.npz"
+"""As it was released. Never write it anew."""
+DENSE = np.array([[0, 0, 0], [1, 2, 5], [3, 4, 6]]) + 0.5j * np.array([[0, 0, 1], [1] * 3, [1] * 3])
+
+
+def test_format_1_opens_whole():
+    A = BlockMatrix.load(FORMAT_1, device="cpu")
+    assert (A.row_sizes.tolist(), A.col_sizes.tolist(), A.nblocks) == ([1, 2], [2, 1], 3)
+    np.testing.assert_array_equal(A.to_dense(), DENSE, strict=True)
+
+
+def test_a_file_that_was_compressed_or_written_elsewhere_opens_alike(tmp_path):
+    with np.load(FORMAT_1) as arrays:
+        swapped = {key: x.astype(x.dtype.newbyteorder()) for key, x in arrays.items()}
+    np.savez_compressed(tmp_path / "other.npz", **swapped)
+    np.testing.assert_array_equal(BlockMatrix.load(tmp_path / "other.npz").to_dense(), DENSE)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 2}, "version 2.*upgrade smm"),
+        ({"format": None}, "not a saved BlockMatrix"),
+        ({"indptr": None}, "'indptr' is missing"),
+        ({"indices": [1, 0, 2]}, r"inconsistent: indices\[2\] is 2"),
+        ({"data": np.ones(6)}, "inconsistent: data has shape"),
+        ({"data": np.array([{}], object)}, "plain arrays"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_file_is_named_with_its_fault(tmp_path, changes, message):
+    with np.load(FORMAT_1) as arrays:
+        kept = {key: x for key, x in (dict(arrays) | changes).items() if x is not None}
+    np.savez(tmp_path / "wrong.npz", **kept)
+    with pytest.raises(smm.SmmError, match=f"wrong.npz.*{message}"):
+        BlockMatrix.load(tmp_path / "wrong.npz")
+
+
+def test_a_file_that_is_cut_or_changed_anywhere_is_refused_or_still_right(tmp_path):
+    whole, path = FORMAT_1.read_bytes(), tmp_path / "harmed.npz"
+    for place in range(0, len(whole), 3):
+        for harmed in (
+            whole[:place],
+            whole[:place] + bytes([whole[place] ^ 0x41]) + whole[place + 1 :],
+        ):
+            path.write_bytes(harmed)
+            try:
+                np.testing.assert_array_equal(
+                    BlockMatrix.load(path, device="cpu").to_dense(), DENSE
+                )
+            except smm.SmmError as error:
+                assert "harmed.npz" in str(error)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def disk_full(file, **arrays):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    A = BlockMatrix.load(FORMAT_1)
+    A.save(tmp_path / "a.npz")
+    monkeypatch.setattr(np, "savez", disk_full)
+    with pytest.raises(smm.SmmError, match="No space left"):
+        (2 * A).save(tmp_path / "a.npz")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
+    np.testing.assert_array_equal(BlockMatrix.load(tmp_path / "a.npz").to_dense(), DENSE)
