@@ -362,3 +362,10 @@ def test_other_architectures_are_right_on_the_emulator_and_compile(arch, monkeyp
     except smm.CompileError as error:
         pytest.skip(str(error))
     assert compiler.compile("\n".join(sources))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [FEW, MANY], ids=["few", "many"])
+def test_a_filtered_product_for_compute_sanitizer(cuda, sizes):
+    A, a = matrix(cuda, sizes, sizes)
+    assert_equals(smm.matmul(A, A.T, eps=1e-20) + A, a @ a.T + a, len(a))

@@ -357,3 +357,21 @@ def test_an_unusable_gpu_gets_one_warning_with_the_remedy():
     output = run(program, SMM_NVCC="no-such-nvcc")
     assert output.startswith("cpu cpu using the CPU")
     assert output.count("install the CUDA toolkit") == 1
+
+
+def test_a_block_matrix_times_a_dense_array_is_of_that_arrays_library(library):
+    (send, fetch), dense = library, np.triu(np.arange(36.0).reshape(6, 6))
+    product = smm.BlockMatrix.from_dense(send(dense), [2, 4]) @ send(dense)
+    assert type(product) is type(send(dense))
+    np.testing.assert_array_equal(fetch(product), dense @ dense)
+
+
+def test_block_matrices_are_ordered_with_the_stream_of_a_dense_operand(torch):
+    A = smm.BlockMatrix.identity([2, 4], device="cuda")
+    dense = torch.zeros((6, 3), dtype=torch.float64, device="cuda")
+    A @ dense
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(A_LONG_WHILE)
+        dense += 1
+        assert ((A @ dense) == 1).all()

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import platform
 import re
 import time
@@ -27,7 +28,7 @@ from smm._kernels.rendering import Source, render_kernel
 
 # Work is counted in floating-point operations, with a fixed share for what an entry costs anyway.
 _ENTRY_OVERHEAD = 256
-_WORK_PER_THREAD = 4_000_000
+_WORK_PER_WAKING = 3_000_000
 _WORK_PER_SEGMENT = 1_000_000
 _MOST_PARTS = 256
 _LEAST_SEGMENT = 32
@@ -149,7 +150,10 @@ class CpuProduct(Product):
         length = max(_LEAST_SEGMENT, _WORK_PER_SEGMENT // work, ceil_div(count, parts))
         self._segments = runs.segments(length)
         self._tasks = len(self._segments.table) * self._layout.tiles
-        self._useful_threads = min(self._tasks, ceil_div(work * count, _WORK_PER_THREAD))
+        # Threads wake one after another, so the time is least at a square root.
+        self._useful_threads = min(
+            self._tasks, max(1, math.isqrt(work * count // _WORK_PER_WAKING))
+        )
         if kernel.problem.dbcsr and _blocks_overlap(runs, kernel):
             self._useful_threads = 1
 
