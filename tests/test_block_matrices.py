@@ -369,3 +369,9 @@ def test_other_architectures_are_right_on_the_emulator_and_compile(arch, monkeyp
 def test_a_filtered_product_for_compute_sanitizer(cuda, sizes):
     A, a = matrix(cuda, sizes, sizes)
     assert_equals(smm.matmul(A, A.T, eps=1e-20) + A, a @ a.T + a, len(a))
+
+
+def test_so_many_small_blocks_that_a_warp_takes_several(backend):
+    sizes = [3, 10] * 34
+    A, a = matrix(backend, sizes, sizes, density=0.2)
+    assert_equals(A @ A, a @ a, len(a))

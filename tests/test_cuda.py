@@ -234,7 +234,9 @@ def test_plans_give_their_device_memory_back(cuda):
 
 def test_copies_of_host_arrays_leave_the_card_when_the_call_returns(cuda):
     a = np.ones((2**22, 2, 2))
-    smm.multiply_stack(a, a, a.copy(), [(0, 0, 0)], device="cuda")
+    c = a.copy()
+    plan = smm.plan_stack(a, a, c, [(0, 0, 0)], device="cuda")
+    plan(a, a, c)
     assert not cuda._memory._waiting
     assert not cuda._memory._dropped
 

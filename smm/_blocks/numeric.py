@@ -11,8 +11,6 @@ from smm._blocks.values import Values
 from smm._kernels.blocks import Sizes, cpu_block_source, gpu_block_kernel, size_classes
 from smm._kernels.family import ceil_div
 
-GPU_SPAN = 8
-"""The most tasks that one warp takes."""
 _WARPS_PER_MULTIPROCESSOR = 64
 
 
@@ -76,13 +74,13 @@ class Multiplier:
         # Few large blocks are shared by several warps; among many, one warp takes all its tiles.
         tiles = kernel.tiles(share.tallest, columns.distinct[-1])
         parts = min(tiles, ceil_div(4 * warps, share.tasks))
-        span = min(GPU_SPAN, ceil_div(share.tasks, 4 * warps))
-        blocks = ceil_div(share.tasks, kernel.warps * span) * parts
+        span = min(kernel.pace.span, ceil_div(share.tasks, 4 * warps))
+        blocks = ceil_div(share.tasks, kernel.pace.warps * span) * parts
         arrays = map(pointer_of, (batch.products, batch.depths, a.data, b.data, c.data))
         factor = complex(alpha) if self._dtype.kind == "c" else float(alpha.real)
         with backend.queue(None) as queue:
             queue.launch(
-                function, blocks, kernel.warps * backend.target.warp, 0,
+                function, blocks, kernel.pace.warps * backend.target.warp, 0,
                 batch.tasks.pointer + share.first * 8 * TASK_WORDS, *arrays, factor,
                 share.tasks, span, parts,
             )  # fmt: skip

@@ -24,9 +24,9 @@ from smm._kernels.family import ceil_div
 TASK_WORDS = 3
 """The 64-bit words of `struct Task` in the templates."""
 
-GPU_CACHE_BYTES, CPU_CACHE_BYTES = 8 * 2**20, 2**19
+GPU_CACHE_BYTES, CPU_CACHE_BYTES = 16 * 2**20, 2**19
 """For one group's blocks of A."""
-MOST_GROUP_ROWS = 16
+MOST_GROUP_ROWS = 32
 GPU_BATCH_PRODUCTS, CPU_BATCH_PRODUCTS, KEPT_PRODUCTS = 2**26, 2**23, 2**28
 
 

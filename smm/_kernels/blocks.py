@@ -18,9 +18,22 @@ from smm._kernels.family import ceil_div, split_evenly
 from smm._kernels.rendering import Source, render
 from smm._kernels.targets import Target
 
-GPU_WARPS = 4
-LOADING_REGISTERS = 72
-"""For the fragments of the products that a warp loads at once."""
+
+class Pace(NamedTuple):
+    """How a GPU kernel hides its waits for memory."""
+
+    warps: int
+    """In a thread block."""
+    span: int
+    """The most tasks that one warp takes. It fetches the next one's products ahead."""
+    loading_registers: int
+    """For the fragments of the products that a warp loads at once."""
+
+
+# Small tasks are too short to be worth a warp each. Large ones would only drift apart in a long
+# span, and so lose the operands that they share in the cache.
+_SMALL_PACE, _LARGE_PACE = Pace(4, 8, 40), Pace(2, 1, 72)
+_LARGEST_SMALL_PRODUCT = 400  # Elements of its two blocks.
 
 _MOST_EXACT_SIZES = 6
 _LARGEST_TILE = 32
@@ -74,7 +87,7 @@ class BlockKernel:
     stored_type: str
     summed_type: str
     primitives: tuple[str, ...]
-    warps: int
+    pace: Pace
     rows: Sizes
     depths: Sizes
     variants: tuple[Variant, ...]
@@ -91,22 +104,24 @@ def gpu_block_kernel(
 ) -> tuple[BlockKernel, Source]:
     problem = make_problem((1, 1, 1), dtype)
     engine = usable_engines(problem, target)[0]
+    is_small = (rows.most + columns[-1].most) * depths.most <= _LARGEST_SMALL_PRODUCT
+    pace = _SMALL_PACE if is_small else _LARGE_PACE
     kernel = BlockKernel(
         dtype=dtype,
         is_complex=problem.is_complex,
         stored_type=real_type(problem.is_double),
         summed_type=real_type(engine.is_double),
         primitives=("shuffle", "loads", engine.name, *["pairs"] * problem.is_complex),
-        warps=GPU_WARPS,
+        pace=pace,
         rows=rows,
         depths=depths,
-        variants=tuple(_variant(engine, rows, each, depths) for each in columns),
+        variants=tuple(_variant(engine, pace, rows, each, depths) for each in columns),
     )
     digest = hashlib.sha256(repr(kernel).encode()).hexdigest()[:6]
     return kernel, render("blocks", f"smm_blocks_{digest}", target, kernel=kernel)
 
 
-def _variant(engine: Engine, rows: Sizes, columns: Sizes, depths: Sizes) -> Variant:
+def _variant(engine: Engine, pace: Pace, rows: Sizes, columns: Sizes, depths: Sizes) -> Variant:
     widest = _LARGEST_TILE // 2 if engine.value_bytes == 16 else _LARGEST_TILE
     down, row_fragments = split_evenly(
         ceil_div(rows.most, engine.rows), _LARGEST_TILE // engine.rows
@@ -115,7 +130,7 @@ def _variant(engine: Engine, rows: Sizes, columns: Sizes, depths: Sizes) -> Vari
         ceil_div(columns.most, engine.columns), widest // engine.columns
     )
     tile = WarpTile(engine, row_fragments, column_fragments)
-    at_once = max(1, LOADING_REGISTERS // tile.step_registers)
+    at_once = max(1, pace.loading_registers // tile.step_registers)
     panels, steps = split_evenly(ceil_div(depths.most, engine.step), at_once)
     # Of several tiles, the last may be nearly empty.
     whole_rows, whole_columns = rows.least * (down == 1), columns.least * (across == 1)
