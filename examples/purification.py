@@ -10,6 +10,7 @@ occupied orbitals. If it has a `band_energy`, the result is compared with that.
 import math
 import time
 import zipfile
+from typing import BinaryIO
 
 import click
 import numpy as np
@@ -86,26 +87,30 @@ def model(atoms: int) -> dict[str, np.ndarray]:
 
 
 @click.command(help=__doc__)
-@click.argument("system", required=False, type=click.Path(exists=True, dir_okay=False))
+@click.argument("system", required=False, type=click.File("rb"))
 @click.option("--atoms", default=200, show_default=True, type=click.IntRange(2, 1000))
 @click.option("--eps", default=1e-7, show_default=True, help="Blocks below this norm are dropped.")
 @click.option("--device", help="cpu or cuda; by default the GPU, if there is one.")
-def main(system: str | None, atoms: int, eps: float, device: str | None) -> None:
+def main(system: BinaryIO | None, atoms: int, eps: float, device: str | None) -> None:
     try:
-        arrays = dict(np.load(system)) if system else model(atoms)
+        arrays = dict(np.lib.npyio.NpzFile(system)) if system else model(atoms)
         sizes, occupied = arrays["block_sizes"], int(arrays["n_occupied"])
-        S, H = (BlockMatrix.from_dense(arrays[key], sizes, eps=eps, device=device) for key in "SH")
+        dense = np.array([arrays["S"], arrays["H"]])  # In one dtype.
+        S, H = (BlockMatrix.from_dense(each, sizes, eps=eps, device=device) for each in dense)
     except KeyError as error:
-        raise click.ClickException(f"{system} has no {error}") from None
+        raise click.ClickException(f"the file has no {error}") from None
     except (smm.SmmError, OSError, ValueError, zipfile.BadZipFile) as error:
-        raise click.ClickException(str(error)) from None
+        raise click.ClickException(f"cannot use the system: {error}") from None
     if not 0 < occupied < S.shape[0]:
         raise click.ClickException(f"n_occupied is {occupied}; use 1 to {S.shape[0] - 1}")
 
     start = time.perf_counter()
     energy, density = band_energy(S, H, occupied, eps)
     click.echo(f"density matrix: {density}, in {time.perf_counter() - start:.2f} s")
-    click.echo(f"electrons: {2 * smm.vdot(density, S).real:.6f}")
+    electrons = 2 * smm.vdot(density, S).real
+    click.echo(f"electrons: {electrons:.6f}")
+    if abs(electrons - 2 * occupied) > 0.01:
+        raise click.ClickException(f"there should be {2 * occupied} electrons; use a smaller --eps")
     click.echo(f"band energy: {energy:.8f}")
     if "band_energy" in arrays:
         click.echo(f"off the file's by: {energy - arrays['band_energy']:.1e}")

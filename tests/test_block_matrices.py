@@ -150,7 +150,11 @@ def test_out_may_be_an_operand_and_copies_keep_their_values(backend):
 def test_beta_zero_does_not_read_out_and_alpha_zero_not_the_operands(backend):
     A, a = matrix(backend, FEW, FEW)
     assert_equals(smm.matmul(A, A, out=A * np.nan, keep_pattern=True), (a != 0) * (a @ a), 41)
-    assert_equals(smm.matmul(A * np.nan, A, alpha=0, beta=2, out=A.copy()), 2 * a)
+    for multiply in (smm.matmul, smm.plan_matmul(A, A)):
+        scaled = multiply(A * np.nan, A, alpha=0, beta=2, out=A.copy())
+        assert_equals(scaled, 2 * a)
+        assert (scaled.nblocks, multiply(A, A, alpha=0).nblocks) == (A.nblocks, 0)
+    assert smm.matmul(A, A, alpha=0, out=A.copy(), keep_pattern=True).nblocks == A.nblocks
 
 
 def test_a_product_filtered_down_to_nothing_still_applies_beta(backend):
@@ -190,8 +194,8 @@ def test_the_bits_depend_on_neither_batches_nor_threads(backend, monkeypatch):
 
 def test_long_rows_and_more_columns_than_one_word_of_the_summary(backend):
     a = sparse.random_array((3, 150), density=0.8, rng=0)
-    b = sparse.random_array((150, 2500), density=0.02, rng=1).tolil()
-    b[:, 2499] = 1
+    b = sparse.random_array((150, 40_000), density=0.001, rng=1).tolil()
+    b[:, 39_999] = 1
     A, B = (
         BlockMatrix.from_scipy(x, *([1] * n for n in x.shape), device=backend.name) for x in (a, b)
     )
@@ -284,7 +288,9 @@ def test_host_data_goes_to_the_default_device_and_device_data_stays(emulated, mo
     monkeypatch.setenv("SMM_DEVICE", "cpu")
     on_device = BlockMatrix.from_dense(emulated.upload(np.eye(2)), [2])
     assert (BlockMatrix.from_dense(np.eye(2), [2]).device, on_device.device) == ("cpu", "cuda:0")
-    assert_equals(pickle.loads(pickle.dumps(on_device)), np.eye(2))
+    unpickled = pickle.loads(pickle.dumps(on_device))
+    assert_equals(unpickled, np.eye(2))
+    assert unpickled.device == "cuda:0"
     with pytest.raises(ValueError, match="A has device cuda:0, but B has cpu"):
         on_device @ BlockMatrix.identity([2])
     with pytest.raises(ValueError, match="dense has cuda:0"):
@@ -311,6 +317,11 @@ def blocks(**changes):
         (lambda: eye(3) + eye(1, 2), ValueError, "there are 1 and 2"),
         (lambda: eye(3) - eye(3, dtype="float32"), TypeError, "B has float32"),
         (lambda: eye(3) + 1, TypeError, "pass a BlockMatrix"),
+        (lambda: np.eye(3) + eye(3), TypeError, "pass a BlockMatrix"),
+        (lambda: np.asarray(eye(3)), TypeError, "to_dense"),
+        (lambda: eye(3) @ sparse.eye_array(3), TypeError, "from_scipy"),
+        (lambda: eye(3).block(np.arange(2), 0), TypeError, "pass an integer"),
+        (lambda: smm.MatmulPlan(eye(3), eye(3)), TypeError, "plan_matmul"),
         (lambda: eye(3) * eye(3), TypeError, "use @"),
         (lambda: eye(3) * 1j, TypeError, "blocks are real"),
         (lambda: eye(3) / 0, ValueError, "divisor is 0"),

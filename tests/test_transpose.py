@@ -92,7 +92,7 @@ def test_a_block_that_reaches_beyond_element_2_to_the_31(cpu, tmp_path):
         ([0, 15], IndexError, r"offsets\[1\] is 15.*use 0 to 14"),
         ([6, 0, 6], ValueError, r"offsets\[0\] is 6 and offsets\[2\] is 6"),
         ([12, 0, 7], ValueError, r"offsets\[2\] is 7 and offsets\[0\] is 12"),
-        ([[0, 6]], ValueError, "must be flat"),
+        ([[0, 6]], ValueError, "must be a flat list"),
     ],
 )
 def test_wrong_offsets_change_nothing(backend, on_device, offsets, kind, message):

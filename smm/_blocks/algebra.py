@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from smm._backends.teams import zeros
 from smm._blocks.axis import Axis
 from smm._blocks.numeric import Multiplier
 from smm._blocks.pattern import Pattern
@@ -25,6 +26,14 @@ def prepare_product(
     a.pattern.rows_by_locality()  # First, so that the result inherits it.
     result = product_pattern(factors) if pattern is None else pattern
     return Multiplier(Schedule(factors, result, a.dtype.itemsize, keep=keep), a.dtype)
+
+
+def zero_product(a: Values, b: Values, pattern: Pattern | None = None) -> Values:
+    """Return 0 * A @ B without reading either: zeros in a pattern, or else no blocks."""
+    backend, none = a.pattern.backend, np.empty(0, np.int32)
+    if pattern is None:
+        pattern = Pattern.from_host(backend, a.pattern.rows, b.pattern.columns, none, none)
+    return Values(pattern, zeros(backend, (pattern.elements,), a.dtype))
 
 
 def add(x: Values, beta: complex, y: Values) -> Values:

@@ -30,6 +30,8 @@ def check_eps(eps: Any) -> float:
 
 def host_array(name: str, array: Any) -> NDArray[Any]:
     """Return a user's array of a supported dtype, C-contiguous on the host."""
+    if hasattr(array, "tocoo"):
+        raise SmmTypeError(f"{name} is a sparse matrix; convert it with BlockMatrix.from_scipy")
     if np.ma.is_masked(array):
         raise SmmTypeError(f"{name} has masked values; pass {name}.filled(0)")
     try:
@@ -119,8 +121,10 @@ def block_rows_of(indptr: NDArray[Any], rows: int, blocks: int) -> NDArray[np.in
 def from_scipy(matrix: Any, row_sizes: Any, col_sizes: Any, device: str | None) -> Values:
     from scipy import sparse
 
-    if not sparse.issparse(matrix) or matrix.ndim != 2:
+    if not sparse.issparse(matrix):
         raise SmmTypeError(f"sparse is a {type(matrix).__name__}; pass a SciPy sparse matrix")
+    if matrix.ndim != 2:
+        raise SmmValueError(f"sparse has shape {matrix.shape}; it must have two axes")
     check_dtype("the dtype of sparse", matrix.dtype)
     if row_sizes is None:
         if matrix.format != "bsr" or col_sizes is not None:

@@ -4,6 +4,7 @@ import math
 import operator
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +25,7 @@ class BlockMatrix:
     `load`. Operations return new matrices; only the `out` of a product changes.
     """
 
+    __module__ = "smm"  # Pickles hold this name.
     __array_ufunc__ = None  # So that NumPy leaves `numpy.float64(2) * A` to this class.
 
     def __init__(self, values: Values) -> None:
@@ -113,12 +115,12 @@ class BlockMatrix:
     @property
     def row_sizes(self) -> NDArray[np.int32]:
         """The height of each block row; read-only."""
-        return self._values.pattern.rows.sizes
+        return self._values.pattern.rows.sizes.view()
 
     @property
     def col_sizes(self) -> NDArray[np.int32]:
         """The width of each block column; read-only."""
-        return self._values.pattern.columns.sizes
+        return self._values.pattern.columns.sizes.view()
 
     @property
     def nblocks(self) -> int:
@@ -225,6 +227,13 @@ class BlockMatrix:
         x, y = checked_alike(self, other)
         return type(self)(algebra.add(x, -1, y))
 
+    def __radd__(self, other: Any) -> Any:
+        raise SmmTypeError(
+            f"A is a {type(other).__name__}; pass a BlockMatrix, also to start a sum"
+        )
+
+    __rsub__ = __radd__
+
     def __neg__(self) -> Self:
         return self * -1
 
@@ -248,8 +257,11 @@ class BlockMatrix:
         return f"<BlockMatrix {self.shape}, {blocks}, {self.dtype} on {self.device}>"
 
     def __reduce__(self) -> Any:
-        """A pickle holds host data, and opens on the default device."""
-        return type(self).from_blocks, self.to_blocks()
+        """A pickle holds host data, and opens on the device that it came from."""
+        return partial(type(self).from_blocks, device=self.device), self.to_blocks()
+
+    def __array__(self, *arguments: Any, **options: Any) -> Any:
+        raise SmmTypeError("a BlockMatrix does not become an array by itself; call to_dense()")
 
     def __copy__(self) -> Self:
         return self.copy()
@@ -322,7 +334,7 @@ def _check_same(what: str, name: str, value: Any, other_name: str, other: Any) -
 
 
 def _block_index(name: str, value: Any, count: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise SmmTypeError(f"{name} is {value!r}; pass an integer")
     if not 0 <= operator.index(value) < count:
         raise SmmIndexError(f"{name} is {value}, but there are {count}; use 0 to {count - 1}")

@@ -41,7 +41,7 @@ class Multiplier:
 
     def __call__(self, a: Values, b: Values, alpha: complex) -> Values:
         pattern = self.schedule.result
-        if alpha == 0 or not self.schedule.product_count:
+        if not self.schedule.product_count:
             return Values(pattern, zeros(pattern.backend, (pattern.elements,), self._dtype))
         c = Values.empty(pattern, self._dtype)
         if self._kernels:
@@ -52,6 +52,7 @@ class Multiplier:
                     self._launch(batch, share, a, b, c, alpha)
             else:
                 self._run_on_threads(batch, a, b, c, alpha)
+            del batch  # Before the next one is built.
         return c
 
     def _run_on_threads(

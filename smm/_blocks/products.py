@@ -37,8 +37,11 @@ def matmul(
         if old is None:
             raise SmmValueError("keep_pattern needs out, whose pattern it keeps")
         pattern = old.pattern
-    cut = eps / abs(alpha) if alpha else 0.0
-    result = _added(algebra.prepare_product(a, b, cut, pattern)(a, b, alpha), beta, old)
+    if alpha == 0:
+        product = algebra.zero_product(a, b, pattern)
+    else:
+        product = algebra.prepare_product(a, b, eps / abs(alpha), pattern)(a, b, alpha)
+    result = _added(product, beta, old)
     return _returned(result if keep_pattern else algebra.filtered(result, eps), out)
 
 
@@ -46,6 +49,8 @@ class MatmulPlan:
     """The symbolic phase of a product, done once. Get one from `plan_matmul`."""
 
     def __init__(self, multiplier: Multiplier, kind: tuple[str, Any]) -> None:
+        if not isinstance(multiplier, Multiplier):
+            raise SmmTypeError("get a MatmulPlan from plan_matmul")
         self._multiplier, self._kind = multiplier, kind
 
     @host_memory()
@@ -70,7 +75,8 @@ class MatmulPlan:
             if not planned.matches(given.pattern):
                 raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
         alpha, beta, old = _checked_update(A, B, alpha, beta, out)
-        return _returned(_added(self._multiplier(a, b, alpha), beta, old), out)
+        product = algebra.zero_product(a, b) if alpha == 0 else self._multiplier(a, b, alpha)
+        return _returned(_added(product, beta, old), out)
 
     def __reduce__(self) -> Any:
         raise SmmTypeError(

@@ -38,9 +38,12 @@ def load(name: Any, device: str | None) -> Values:
             f"{path} is not a saved BlockMatrix; it holds {', '.join(arrays) or 'nothing'}. Read "
             "it with numpy.load, and use from_dense or from_blocks"
         )
-    if str(arrays.get("version")) != str(VERSION):
+    version = str(arrays.get("version"))
+    if not version.isdecimal() or int(version) < 1:
+        raise SmmValueError(f"{path} is damaged: its version is {version[:20]}; save it again")
+    if int(version) > VERSION:
         raise SmmValueError(
-            f"{path} has format version {arrays.get('version')}, but this smm reads version "
+            f"{path} has format version {version}, but this smm reads version "
             f"{VERSION}; upgrade smm"
         )
     backend_name = chosen_backend(device).name

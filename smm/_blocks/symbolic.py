@@ -10,7 +10,7 @@ from smm._blocks.pattern import Pattern
 from smm._blocks.values import Values
 from smm._kernels.family import ceil_div
 
-_COLUMNS_PER_SUMMARY = 32 * 32
+_WORDS_PER_SUMMARY = 32 * 32
 
 
 class Factors(NamedTuple):
@@ -48,8 +48,8 @@ def filtered_pattern(values: Values, eps: float) -> Pattern:
 
 def _find(source: str, factors: Factors, work: int) -> Pattern:
     backend, rows, columns = factors.a.backend, factors.a.rows, factors.b.columns
-    summaries = ceil_div(len(columns), _COLUMNS_PER_SUMMARY)
-    teams = Teams(backend, len(rows), work, scratch_bytes=4 * 33 * summaries)
+    summaries = ceil_div(len(columns), 32 * _WORDS_PER_SUMMARY)
+    teams = Teams(backend, len(rows), work, scratch_bytes=4 * (1 + _WORDS_PER_SUMMARY) * summaries)
     masks = teams.scratch()
 
     def run(per_row: Any, *outputs: Any) -> None:

@@ -12,6 +12,7 @@ from smm._commands.running import Command, check_outputs, show_progress
 from smm._commands.selection import device_option, dtype_option, seed_option
 from smm._commands.timing_options import baseline_option, report_options, save_reports
 from smm._core.cells import parse_count
+from smm._core.errors import SmmValueError
 from smm._core.limits import MAX_DIMENSION
 from smm._timer.patterns import GENERATED, generate_pattern, read_pattern
 from smm._timer.products import BASELINES, time_product
@@ -56,6 +57,9 @@ def main(
 ) -> int:
     """Check and time A @ B for block matrices of one pattern; by default, a generated solid."""
     eps, names = check_eps(eps), names or ("solid",)
+    for name in names:
+        if name not in GENERATED and not Path(name).exists():
+            raise SmmValueError(f"{name} is neither a file nor one of {', '.join(GENERATED)}")
     check_outputs([json_file, csv_file], [Path(name) for name in names if name not in GENERATED])
     backend = chosen_backend(device)
     rows = rows or (_CPU_ROWS if backend.is_host else _GPU_ROWS)

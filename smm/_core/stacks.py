@@ -23,7 +23,7 @@ def check_stack_form(
 ) -> None:
     """Check what can be known of a stack, or of a flat list of offsets, without reading it."""
     if not shape or shape[1:] != (() if flat else (3,)):
-        form = "flat, with one for each block" if flat else "(entries, 3): a, b and c"
+        form = "a flat list of integers" if flat else "(entries, 3): a, b and c"
         raise SmmValueError(f"{name} has shape {shape}; it must be {form}")
     if shape[0] > MAX_ENTRIES:
         raise SmmValueError(
