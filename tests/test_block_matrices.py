@@ -383,6 +383,6 @@ def test_a_filtered_product_for_compute_sanitizer(cuda, sizes):
 
 
 def test_so_many_small_blocks_that_a_warp_takes_several(backend):
-    sizes = [3, 10] * 34
+    sizes = [3, 7] * 34
     A, a = matrix(backend, sizes, sizes, density=0.2)
     assert_equals(A @ A, a @ a, len(a))

@@ -32,8 +32,8 @@ class Pace(NamedTuple):
 
 # Small tasks are too short to be worth a warp each. Large ones would only drift apart in a long
 # span, and so lose the operands that they share in the cache.
-_SMALL_PACE, _LARGE_PACE = Pace(4, 8, 40), Pace(2, 1, 72)
-_LARGEST_SMALL_PRODUCT = 400  # Elements of its two blocks.
+_PACES = {128: Pace(4, 8, 28), 400: Pace(4, 1, 40), 2 * MAX_DIMENSION**2: Pace(2, 1, 72)}
+"""By the most elements in the two blocks of a product."""
 
 _MOST_EXACT_SIZES = 6
 _LARGEST_TILE = 32
@@ -104,8 +104,8 @@ def gpu_block_kernel(
 ) -> tuple[BlockKernel, Source]:
     problem = make_problem((1, 1, 1), dtype)
     engine = usable_engines(problem, target)[0]
-    is_small = (rows.most + columns[-1].most) * depths.most <= _LARGEST_SMALL_PRODUCT
-    pace = _SMALL_PACE if is_small else _LARGE_PACE
+    elements = (rows.most + columns[-1].most) * depths.most
+    pace = next(pace for most, pace in _PACES.items() if elements <= most)
     kernel = BlockKernel(
         dtype=dtype,
         is_complex=problem.is_complex,
