@@ -3,12 +3,13 @@
 import operator
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from smm._backends.base import Backend
 from smm._blocks.matrix import BlockMatrix
@@ -72,8 +73,9 @@ def _measure(
 
     a, b = operands()
     plan = plan_matmul(a, b)
-    whole = matmul(a, b, eps=eps).to_blocks()
-    fault, planned = check.fault(HostBlocks(whole), eps), plan(a, b).to_blocks()
+    whole: Sequence[NDArray[Any]] = matmul(a, b, eps=eps).to_blocks()
+    planned: Sequence[NDArray[Any]] = plan(a, b).to_blocks()
+    fault = check.fault(HostBlocks(whole), eps)
     if not all(np.array_equal(x, y) for x, y in zip(planned, whole, strict=True)):
         fault = fault or check.fault(HostBlocks(planned))
     if fault:
