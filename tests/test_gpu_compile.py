@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from cases import first_guess
 
 from smm._compilers import compiler_for
 from smm._core.errors import CompileError
@@ -46,9 +47,8 @@ def sample_kernels(target):
     for problem in [*problems, dbcsr_problem(TRIPLET, "float64")]:
         # The schedules share out the engines between them.
         engine = usable_engines(problem, target)[0 if problem.deterministic else -1].name
-        for family in (Direct, Staged):
-            guesses = (each for each in family.guesses(problem, target) if each.engine == engine)
-            yield Kernel(problem, target, next(guesses))
+        yield first_guess(Direct, problem, target, engine=engine, batch=2)
+        yield first_guess(Staged, problem, target, engine=engine)
         if not problem.deterministic:
             yield Kernel(problem, target, *Naive.guesses(problem, target))
 
