@@ -1,5 +1,6 @@
 """Where the packaged data lives, and how files are read and replaced."""
 
+import functools
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -18,7 +19,13 @@ DATA_ROOT = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 def folder_setting(variable: str, default: Callable[[str], str]) -> Path:
     """Return the folder that a variable names, or the default one for the application."""
     # Unlike Path's method, this leaves the name of an unknown user as it is.
-    return Path(os.path.expanduser(os.environ.get(variable) or default("smm")))  # noqa: PTH111
+    return _folder(os.path.expanduser(os.environ.get(variable) or default("smm")))  # noqa: PTH111
+
+
+@functools.lru_cache(maxsize=16)
+def _folder(name: str) -> Path:
+    """Every plan asks. A new Path interns its parts, which makes Python rebuild that table."""
+    return Path(name)
 
 
 def read_text(path: Path) -> str:
