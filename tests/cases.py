@@ -5,8 +5,11 @@ import dataclasses
 import mmap
 
 import numpy as np
+import pytest
 
+from smm._compilers import compiler_for
 from smm._core.arrays import operand
+from smm._core.errors import CompileError
 from smm._core.stacks import Runs
 from smm._kernels.family import Kernel
 from smm._kernels.host import round_up
@@ -25,6 +28,13 @@ AWKWARD_TRIPLETS = [
     (256, 16, 16),
 ]
 """Ragged shapes, and those just beyond the limits that kernels tend to have."""
+
+
+def compiler_or_skip(target):
+    try:
+        return compiler_for(target)
+    except CompileError as error:
+        pytest.skip(str(error))
 
 
 def first_guess(family, problem, target, **changes):

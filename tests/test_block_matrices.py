@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from cases import assert_close, random_array
+from cases import assert_close, compiler_or_skip, random_array
 from emulator import EmulatedBackend
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +16,6 @@ import smm
 from smm import BlockMatrix
 from smm._backends import devices
 from smm._blocks import schedule
-from smm._compilers import compiler_for
 from smm._core.problem import DTYPES
 
 FEW, MANY = [5, 13, 5, 5, 13], [1, 2, 3, 7, 9, 16, 17, 25, 40]
@@ -368,10 +367,7 @@ def test_other_architectures_are_right_on_the_emulator_and_compile(arch, monkeyp
         A, a = matrix(backend, sizes, sizes, dtype, 0.8)
         assert_equals(smm.matmul(A, A.H, eps=1e-20) + A, a @ a.conj().T + a, 43)
         assert (A.trace(), smm.vdot(A, A)) == pytest.approx((a.trace(), np.vdot(a, a)), rel=1e-5)
-    try:
-        compiler = compiler_for(backend.target)
-    except smm.CompileError as error:
-        pytest.skip(str(error))
+    compiler = compiler_or_skip(backend.target)
     assert compiler.compile("\n".join(sources))
 
 

@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from cases import compiler_or_skip
 
 import smm
-from smm._compilers import Nvcc, compiler_for, find_target
+from smm._compilers import Nvcc, find_target
 from smm._core.errors import CompileError
 
 SAMPLES = Path(__file__).parents[1] / "generated" / "samples"
@@ -32,10 +33,7 @@ def test_one_file_a_triplet_with_its_name_and_launch_geometry(command, tmp_path)
 
 @pytest.mark.parametrize("target", ["cuda", "hip", "c"])
 def test_compile_builds_each_file(command, tmp_path, target):
-    try:
-        compiler_for(find_target(target))
-    except CompileError as error:
-        pytest.skip(str(error))
+    compiler_or_skip(find_target(target))
     status, _, _ = command("generate", f"5x7x3 --target {target} --compile --out 'my kernels'")
     (kernel,) = manifest(tmp_path / "my kernels")["kernels"]
     binary = (tmp_path / "my kernels" / kernel["binary"]).read_bytes()

@@ -3,10 +3,8 @@
 import itertools
 
 import pytest
-from cases import first_guess
+from cases import compiler_or_skip, first_guess
 
-from smm._compilers import compiler_for
-from smm._core.errors import CompileError
 from smm._core.problem import DTYPES, Triplet, dbcsr_problem, make_problem
 from smm._kernels.device import real_type
 from smm._kernels.direct import Direct
@@ -32,10 +30,7 @@ def target(request):
 
 @pytest.fixture
 def compiler(target):
-    try:
-        return compiler_for(target)
-    except CompileError as error:
-        pytest.skip(str(error))
+    return compiler_or_skip(target)
 
 
 def sample_kernels(target):

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cases import compiler_or_skip
 
 import smm
 from smm._backends import packing as packers
-from smm._compilers import CCompiler, compile_file, compiler_for
+from smm._compilers import CCompiler, compile_file
 from smm._core.arrays import operand
 from smm._kernels.packing import Tiling, packing_kernel
 from smm._kernels.targets import gpu_target
@@ -192,10 +193,7 @@ def test_wrong_calls_are_refused(call, kind, message):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "gfx90a"])
 def test_the_kernels_compile_for_gpus(arch):
     target = gpu_target("hip" if arch.startswith("gfx") else "cuda", arch)
-    try:
-        compiler = compiler_for(target)
-    except smm.CompileError as error:
-        pytest.skip(str(error))
+    compiler = compiler_or_skip(target)
     kernels = (
         packing_kernel(Tiling(8, 8, 4), target, unpacks=False),
         packing_kernel(Tiling(5, 300, 16, *BOTH), target, unpacks=True),

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from cases import compiler_or_skip
 
 import smm
 from smm._backends import transposition
-from smm._compilers import compiler_for
 from smm._kernels.targets import gpu_target
 from smm._kernels.transposition import GpuTransposition, Transposition
 
@@ -131,10 +131,7 @@ def test_wrong_calls_are_refused(change, kind, message):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "gfx90a"])
 def test_the_kernels_compile_for_gpus(arch):
     target = gpu_target("hip" if arch.startswith("gfx") else "cuda", arch)
-    try:
-        compiler = compiler_for(target)
-    except smm.CompileError as error:
-        pytest.skip(str(error))
+    compiler = compiler_or_skip(target)
     small, large = (GpuTransposition.of(Transposition(m, 23, 8)) for m in (5, 500))
     sources = small.source(target), large.source(target), large.saving_source(target)
     assert compiler.compile("\n".join(source.text for source in sources))
