@@ -17,6 +17,7 @@ from smm._core.input_files import CaseRow, autotuned_triplets, read_cases, read_
 from smm._core.limits import MAX_ENTRIES, MAX_TRIPLETS
 from smm._core.problem import DTYPES, LAYOUTS, OPS, Triplet, dbcsr_problem, make_problem
 from smm._core.triplets import parse_groups, parse_triplet
+from smm._timer.reports import one_line
 from smm._timer.trials import Case
 from smm._timer.workloads import WORKLOADS
 
@@ -92,7 +93,7 @@ class Selection:
     @property
     def title(self) -> str:
         """Empty if nothing was chosen."""
-        return " ".join(" ".join((*self.names, *self.sizes, *map(str, self.files))).split())
+        return one_line(" ".join((*self.names, *self.sizes, *map(str, self.files))))
 
     def cases(self, entries: int | None = None) -> list[Case]:
         """Return the chosen cases, once each, in the order given."""

@@ -10,13 +10,19 @@ import click
 from smm._backends.devices import chosen_backend
 from smm._commands.running import Command, check_outputs, show_progress
 from smm._commands.selection import device_option
-from smm._commands.timing_options import method_options, report_options, save_reports
+from smm._commands.timing_options import (
+    announce,
+    conclude,
+    method_options,
+    report_options,
+    save_reports,
+)
 from smm._core.cells import shown
 from smm._core.problem import check_dimension
 from smm._packing import PACKING_DTYPES
 from smm._timer.measuring import Method
 from smm._timer.packing import VARIANTS, PackingResult, matrix_shape, time_packing
-from smm._timer.reports import figure
+from smm._timer.reports import figure, one_line
 
 _MOST_WORKING_SET = 16 * 10**9
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -81,9 +87,7 @@ def main(
     shapes = {dtype: matrix_shape(tile, dtype, working_set, padding) for dtype in dtypes}
     check_outputs([json_file, csv_file], [])
     backend = chosen_backend(device)
-    click.echo(f"Time kernels: {direction}")
-    click.echo(f"# Time {len(shapes) * len(VARIANTS)} variants ...")
-    click.echo(f"# Device: {backend.describe()}")
+    announce(direction, len(shapes) * len(VARIANTS), "variants", backend.describe())
 
     rows: list[dict[str, Any]] = []
     about = {"device": backend.describe(), "direction": direction, "tile": tile}
@@ -95,13 +99,11 @@ def main(
                     progress.advance(_line("{} x {} {}".format(*tile, dtype), result))
     finally:
         save_reports(about, rows, json_file, csv_file)
-    errors = sum(not row["ok"] for row in rows)
-    click.echo(f"# Done, found {errors} errors.")
-    return errors
+    return conclude(rows)
 
 
 def _line(tile: str, result: PackingResult) -> str:
     if result.gbytes_per_second is None:
-        return f"ERROR {tile} {result.variant}: {' '.join(str(result.failure).split())}"
+        return f"ERROR {tile} {result.variant}: {one_line(str(result.failure))}"
     speeds = f"{figure(result.gbytes_per_second)} | copy {figure(result.copy_gbytes_per_second)}"
     return f"OK {tile} {result.variant} GB/s {speeds} {result.ratio:.2f}x"

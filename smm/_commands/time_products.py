@@ -10,13 +10,19 @@ from smm._backends.devices import chosen_backend
 from smm._blocks.building import check_eps
 from smm._commands.running import Command, check_outputs, show_progress
 from smm._commands.selection import device_option, dtype_option, seed_option
-from smm._commands.timing_options import baseline_option, report_options, save_reports
+from smm._commands.timing_options import (
+    announce,
+    baseline_option,
+    conclude,
+    report_options,
+    save_reports,
+)
 from smm._core.cells import parse_count
 from smm._core.errors import SmmValueError
 from smm._core.limits import MAX_DIMENSION
 from smm._timer.patterns import GENERATED, generate_pattern, read_pattern
 from smm._timer.products import BASELINES, time_product
-from smm._timer.reports import figure
+from smm._timer.reports import figure, one_line
 
 _GPU_ROWS, _CPU_ROWS, _MOST_ROWS = 1728, 216, 1_000_000
 
@@ -71,9 +77,7 @@ def main(
     ]
     baselines = {name: BASELINES[name](backend) for name in baseline_names}
     about = {"device": backend.describe(), "seed": seed}
-    click.echo("Time kernels: matmul")
-    click.echo(f"# Time {len(patterns)} patterns ...")
-    click.echo(f"# Device: {about['device']}")
+    announce("matmul", len(patterns), "patterns", backend.describe())
 
     results: list[dict[str, Any]] = []
     try:
@@ -83,15 +87,13 @@ def main(
                 progress.advance(_line(results[-1], baseline_names))
     finally:
         save_reports(about, results, json_file, csv_file)
-    errors = sum(not result["ok"] for result in results)
-    click.echo(f"# Done, found {errors} errors.")
-    return errors
+    return conclude(results)
 
 
 def _line(result: dict[str, Any], baselines: Sequence[str]) -> str:
     if not result["ok"]:
-        return " ".join(f"ERROR {result['pattern']} {result['failure']}".split())
-    words = [f"OK {' '.join(result['pattern'].split())} GFlop/s {figure(result['gflops'])}"]
+        return one_line(f"ERROR {result['pattern']} {result['failure']}")
+    words = [f"OK {one_line(result['pattern'])} GFlop/s {figure(result['gflops'])}"]
     words += [
         f"{key} {figure(result[key])}"
         for key in ("planned_ms", "symbolic_ms", "whole_ms", "first_ms")

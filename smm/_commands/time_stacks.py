@@ -15,7 +15,9 @@ from smm._commands.selection import (
     workload_option,
 )
 from smm._commands.timing_options import (
+    announce,
     baseline_option,
+    conclude,
     method_options,
     report_options,
     save_reports,
@@ -79,9 +81,7 @@ def main(
         tune(bench, to_tune, user_table(backend.model))
 
     kinds = {reports.kind(problem) for problem in problems}
-    click.echo(f"Time kernels: {selection.title}")
-    click.echo(f"# Time {len(cases)} blocksizes ...")
-    click.echo(f"# Device: {about['device']}")
+    announce(selection.title, len(cases), "blocksizes", backend.describe())
     setting = f"{workload} workload" + (f", {min(kinds)}" if len(kinds) == 1 else "")
     click.echo(f"# {setting}, {init} data")
     for name, each in opened.items():
@@ -107,6 +107,4 @@ def main(
         labels = {reports.COMPARED: compare.stem} if compare else {}
         title = f"{backend.model}: {setting}"
         write_output(plot_file, plot.draw(plot_file, results, compared, ceilings, title, labels))
-    errors = sum(not result.outcome.ok for result in results)
-    click.echo(f"# Done, found {errors} errors.")
-    return errors
+    return conclude(rows)

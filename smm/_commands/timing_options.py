@@ -1,4 +1,4 @@
-"""What the timer's modes share: how often to call, and where the results go."""
+"""What the timer's modes share: how often to call, their fixed lines, and where results go."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -62,6 +62,20 @@ def report_options(command: Callable[..., int]) -> Callable[..., int]:
         command
     )
     return click.option("--json", "json_file", type=FILE, help="Write them as JSON.")(command)
+
+
+def announce(title: str, count: int, things: str, device: str) -> None:
+    """Print the opening lines, which scripts written for DBCSR's timer look for."""
+    click.echo(f"Time kernels: {title}")
+    click.echo(f"# Time {count} {things} ...")
+    click.echo(f"# Device: {device}")
+
+
+def conclude(rows: Sequence[Mapping[str, Any]]) -> int:
+    """Print the closing line, and return the number of errors."""
+    errors = sum(not row["ok"] for row in rows)
+    click.echo(f"# Done, found {errors} errors.")
+    return errors
 
 
 def save_reports(

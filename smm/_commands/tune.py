@@ -19,7 +19,7 @@ from smm._commands.selection import (
 )
 from smm._core.version import __version__
 from smm._kernels.catalogue import to_settings
-from smm._timer.reports import figure
+from smm._timer.reports import figure, one_line
 from smm._timer.trials import Bench, Case
 from smm._tuner.tuning import Finding, Tuner
 from smm._tuning.tables import SUFFIX, user_directory, user_table
@@ -102,7 +102,7 @@ def tune(
 def _lines(finding: Finding) -> list[str]:
     shape = "{} x {} x {}".format(*finding.problem.triplet)
     lines = [
-        f"# Rejected for {shape}: {_words(to_settings(kernel.parameters))}: {' '.join(why.split())}"
+        f"# Rejected for {shape}: {_words(to_settings(kernel.parameters))}: {one_line(why)}"
         for kernel, why in finding.rejected.items()
     ]
     if finding.tuned is None:

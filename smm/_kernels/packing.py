@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from smm._kernels.family import ceil_div
+from smm._kernels.host import CACHE_LINE
 from smm._kernels.rendering import Source, render
 from smm._kernels.targets import Target
 
@@ -24,7 +25,6 @@ CPU_ROW_BYTES = 2048
 """The most for the width of a patch."""
 CPU_READ_BYTES = 256
 """Strips that lie side by side in the source are staged together, until they are this wide."""
-CACHE_LINE = 64
 
 _GPU_VECTOR_BYTES = 16
 _SECTOR_BYTES = 32

@@ -22,6 +22,11 @@ def figure(value: float) -> str:
     return f"{value:.{max(1, 2 - math.floor(math.log10(value)))}f}"
 
 
+def one_line(text: str) -> str:
+    """Keep a message or a user's text from starting a line that a script would misread."""
+    return " ".join(text.split())
+
+
 def kind(problem: Problem) -> str:
     """Return all but the triplet, as in "float64, NT, atomic"."""
     ops = "DBCSR's layout" if problem.dbcsr else problem.op_a + problem.op_b
@@ -147,4 +152,4 @@ def _as_text(value: Any) -> Any:
 def _fault(outcome: Outcome) -> str:
     if outcome.failure is None:
         return f"max_error {outcome.max_error:.2g}"
-    return f"failed: {' '.join(outcome.failure.split())}"
+    return f"failed: {one_line(outcome.failure)}"

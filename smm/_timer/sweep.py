@@ -16,7 +16,7 @@ from smm._kernels.catalogue import to_settings
 from smm._kernels.rendering import render_kernel
 from smm._timer.measuring import Method
 from smm._timer.trials import Bench, Case, Contender, Trial
-from smm._tuning.choice import Choice, choose_kernel
+from smm._tuning.choice import Choice, knowledge
 
 _GROUP_BYTES = 2 * 2**30
 
@@ -59,7 +59,8 @@ def sweep(
     """Yield each case's result, in order. A failure ends only its own case."""
     backend = bench.backend
     for group in _groups(bench, cases):
-        choices = [choose_kernel(case.problem, backend.target, backend.model) for case in group]
+        known = knowledge(backend.target, backend.model)
+        choices = [known.choose(case.problem) for case in group]
         backend.compiler.build_ahead([render_kernel(choice.kernel).text for choice in choices])
         for case in group:
             bench.pool(case.problem.dtype)

@@ -14,13 +14,11 @@ import platformdirs
 
 from smm._core.errors import SmmError, SmmValueError
 from smm._core.files import DATA_ROOT, folder_setting, read_text, replacing
-from smm._core.problem import Problem, make_problem
+from smm._core.problem import SCHEDULES, Problem, make_problem
 
 FORMAT, VERSION = "smm-tuning-table", 1
 SUFFIX = ".jsonl"
 SHIPPED_DIRECTORY = DATA_ROOT / "generated" / "tables"
-
-_SCHEDULES = {"deterministic": True, "atomic": False}
 
 
 @dataclass(frozen=True)
@@ -128,11 +126,15 @@ def _typed(row: Mapping[str, Any], key: str, kind: Any) -> Any:
 
 
 def _parse_entry(row: Mapping[str, Any]) -> tuple[Problem, Tuned]:
-    if row["schedule"] not in _SCHEDULES:
+    if row["schedule"] not in SCHEDULES:
         raise ValueError(f"schedule cannot be {row['schedule']!r}")
     triplet = row["m"], row["n"], row["k"]
     problem = make_problem(
-        triplet, _typed(row, "dtype", str), row["op_a"], row["op_b"], _SCHEDULES[row["schedule"]]
+        triplet,
+        _typed(row, "dtype", str),
+        row["op_a"],
+        row["op_b"],
+        row["schedule"] == "deterministic",
     )
     gflops = _typed(row, "gflops", int | float)
     if not 0 < gflops < math.inf:
