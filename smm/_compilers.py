@@ -103,7 +103,8 @@ class CCompiler(Compiler):
         macros = _ask((*command, "-dM", "-E", "-x", "c", os.devnull), self._REMEDY)
         self.version = _ask((*command, "--version"), self._REMEDY).partition("\n")[0]
         self.target = cpu_target(arch, macros)
-        self._command = [*command, "-O3", "-ffp-contract=fast", "-fPIC", "-shared"]
+        # $CC may name a C++ driver, such as g++, which would take the kernels for C++.
+        self._command = [*command, "-O3", "-ffp-contract=fast", "-fPIC", "-shared", "-x", "c"]
         self.identity = (self.version, *sorted(macros.splitlines()), *self._command[1:])
 
     def compile(self, source: str) -> bytes:

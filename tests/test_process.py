@@ -174,6 +174,11 @@ def test_without_compilers_import_and_rendering_work_and_the_error_names_the_rem
     assert "'cc' was not found; install GCC" in run(program, PATH=tmp_path, CC="")
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_the_compiler_may_be_a_driver_for_cpp():
+    run("check((5, 5, 5))", CC="g++")
+
+
 def test_a_failed_compilation_is_not_cached(tmp_path):
     compiler, broken = tmp_path / "my cc", tmp_path / "broken"
     compiler.write_text(
