@@ -329,3 +329,18 @@ def test_a_sweep_that_is_stopped_saves_what_it_has(tmp_path, ending):
     process.communicate()
     assert process.returncode == -ending
     assert (tmp_path / "out.csv").read_text().splitlines()[1].startswith("5,5,5,")
+
+
+def test_a_reader_that_leaves_is_not_counted_as_an_error(tmp_path):
+    arguments = ["5x5x5", "3x4x2", *QUICK.split(), "--csv", str(tmp_path / "out.csv")]
+    process = start(f"""
+        import os
+        from smm._commands import running, timer
+        reader, writer = os.pipe()
+        os.close(reader)
+        advance = running.Progress.advance
+        running.Progress.advance = lambda *arguments: (os.dup2(writer, 1), advance(*arguments))
+        timer.main({arguments!r})
+    """)
+    assert (process.communicate()[1], process.returncode) == ("", -signal.SIGPIPE)
+    assert (tmp_path / "out.csv").read_text().splitlines()[1].startswith("5,5,5,")

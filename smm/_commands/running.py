@@ -38,6 +38,19 @@ class Command(click.Command):
             sys.exit(WRONG_CALL)
         sys.exit(min(errors, MOST_ERRORS))
 
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # As under `| head`. Click would end with 1, which means one error.
+            _die_by(signal.SIGPIPE)
+            raise
+
+
+def _die_by(number: signal.Signals) -> None:
+    """Dying by a signal is no count of errors, and Ctrl-C then stops a calling script too."""
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
@@ -58,9 +71,7 @@ def _interruptible() -> Iterator[None]:
     try:
         yield
     except click.Abort:
-        # Dying by the signal stops a calling script too, and is no count of errors.
-        signal.signal(received, signal.SIG_DFL)
-        signal.raise_signal(received)
+        _die_by(received)
     finally:
         for each in fatal:
             signal.signal(each, signal.SIG_DFL)
