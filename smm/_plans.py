@@ -11,7 +11,7 @@ from smm._backends.devices import backend_for, on_host
 from smm._core.arrays import Operand, check_apart, common_dtype, is_device_array, look_at, operand
 from smm._core.errors import SmmError, SmmTypeError, SmmValueError, host_memory
 from smm._core.limits import MAX_INDEX
-from smm._core.problem import Problem, check_op, check_scalar, make_problem
+from smm._core.problem import Problem, check_factor, check_op, make_problem
 from smm._core.stacks import Runs, check_stack_form, checked_entries
 from smm._kernels.catalogue import to_settings
 from smm._kernels.family import Kernel
@@ -42,8 +42,7 @@ class StackPlan:
         self, backend: Backend, choice: Choice, runs: Runs, block_counts: Sequence[int]
     ) -> None:
         kernel, problem = choice.kernel, choice.kernel.problem
-        self._backend, self._is_complex = backend, problem.is_complex
-        self._dtype = problem.numpy_dtype
+        self._backend, self._dtype = backend, problem.numpy_dtype
         self._shapes = problem.array_shapes(block_counts)
         self._product, self._fuses_beta = None, False
         if len(runs):
@@ -75,8 +74,8 @@ class StackPlan:
         ):
             raise self._mismatch(left, right, out)
         check_apart(out, left, right)
-        alpha = check_scalar("alpha", alpha, self._is_complex)
-        beta = check_scalar("beta", beta, self._is_complex)
+        alpha = check_factor("alpha", alpha, self._dtype)
+        beta = check_factor("beta", beta, self._dtype)
         if out.on_device:
             if self._backend.is_host:
                 raise SmmValueError("c is on a GPU, but the plan is for the CPU; plan again")

@@ -23,6 +23,10 @@ def many(shape, dtype):
     return np.broadcast_to(np.zeros(1, dtype), shape)
 
 
+def arrays_of(dtype):
+    return {name: good_call()[name].astype(dtype) for name in "abc"}
+
+
 WRONG_CALLS = [
     ({"a": np.ones((3, 4))}, ValueError, r"a has shape \(3, 4\)"),
     ({"b": np.ones((2, 5, 4))}, ValueError, "k is 4 .* k is 5"),
@@ -33,7 +37,7 @@ WRONG_CALLS = [
     ({"a": np.ones((2, 3, 4), np.float32)}, TypeError, "b has dtype float64 but a has float32"),
     ({"a": np.ones((2, 3, 4), int)}, TypeError, "int64; use one of float64"),
     ({"a": np.ones((2, 3, 4), ">f8")}, TypeError, "byte-swapped"),
-    ({"a": [[[1.0]]]}, TypeError, "a is a list"),
+    ({"a": [[[1.0]]]}, TypeError, "a has type list"),
     ({"a": np.ma.ones((2, 3, 4))}, TypeError, "masked"),
     ({"a": np.ones((2, 4, 3)).mT}, ValueError, "a has .* not C-contiguous"),
     ({"c": np.ones((4, 3, 5))[::2]}, ValueError, "c has .* not C-contiguous"),
@@ -50,15 +54,17 @@ WRONG_CALLS = [
     ({"stack": many((MAX_ENTRIES + 1, 3), np.int32)}, ValueError, "above the limit"),
     ({"op_b": "t"}, ValueError, "op_b is 't'"),
     ({"alpha": 1j}, TypeError, "blocks are real"),
-    ({"alpha": "2"}, TypeError, "alpha is a str"),
-    ({"beta": np.ones(2)}, TypeError, "beta is a ndarray"),
+    ({"alpha": "2"}, TypeError, "alpha has type str"),
+    ({"beta": np.ones(2)}, TypeError, "beta has type ndarray"),
     ({"alpha": 10**400}, ValueError, "too large"),
+    (arrays_of("float32") | {"alpha": -1e39}, ValueError, "alpha is .* range of float32"),
+    (arrays_of("complex64") | {"beta": 1e39j}, ValueError, "beta is .* range of complex64"),
     ({"deterministic": "False"}, TypeError, "pass True or False"),
     ({"device": "gpu"}, ValueError, "device is 'gpu'"),
     ({"device": 0}, TypeError, "device is 0"),
     ({"device": "cuda:99"}, smm.DeviceError, "driver|PyCUDA|CUDA|no cuda:99"),
-    ({"device": "hip"}, smm.DeviceError, "AMD"),
-    ({"stream": "default"}, TypeError, "stream is a str"),
+    ({"device": "hip:99"}, smm.DeviceError, "AMD|HIP|hip"),
+    ({"stream": "default"}, TypeError, "stream has type str"),
     ({"stream": -1}, ValueError, "not a stream's handle"),
 ]
 

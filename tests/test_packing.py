@@ -165,7 +165,7 @@ MATRIX, TILES = np.zeros((9, 4)), np.zeros((3, 2, 4, 2))
 @pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
-        (lambda: smm.pack([[1.0]], (2, 2)), TypeError, "matrix is a list"),
+        (lambda: smm.pack([[1.0]], (2, 2)), TypeError, "matrix has type list"),
         (lambda: smm.pack(TILES, (2, 2)), ValueError, r"must be \(rows, columns\)"),
         (lambda: smm.pack(MATRIX.T, (2, 2)), ValueError, "not C-contiguous"),
         (lambda: smm.pack(MATRIX.astype("int64"), (2, 2)), TypeError, "is int64"),

@@ -72,5 +72,5 @@ def read_arrays(path: Path) -> dict[str, Any]:
 
 def _path(name: Any) -> Path:
     if not isinstance(name, str | os.PathLike):
-        raise SmmTypeError(f"path is a {type(name).__name__}; pass a string or a Path")
+        raise SmmTypeError(f"path has type {type(name).__name__}; pass a string or a Path")
     return Path(name)

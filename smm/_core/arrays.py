@@ -101,8 +101,8 @@ def stream_handle(stream: Any) -> int:
     handle = getattr(stream, attribute) if attribute else stream
     if type(handle) is not int and not isinstance(handle, np.integer):
         raise SmmTypeError(
-            f"stream is a {type(stream).__name__}; pass an integer handle, or a PyCUDA, CuPy or "
-            "PyTorch stream"
+            f"stream has type {type(stream).__name__}; pass an integer handle, or a PyCUDA, CuPy "
+            "or PyTorch stream"
         )
     # The driver reads any handle but its three constants as an address.
     if not (0 <= handle <= 2 or 4096 <= handle < 2**64):
@@ -157,7 +157,7 @@ def _look_at_interface(name: str, array: Any) -> Operand:
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None:
         raise SmmTypeError(
-            f"{name} is a {type(array).__name__}; pass a NumPy array, or a device array with "
+            f"{name} has type {type(array).__name__}; pass a NumPy array, or a device array with "
             "__cuda_array_interface__ (PyCUDA, CuPy, PyTorch)"
         )
     if interface.get("mask") is not None:

@@ -1,5 +1,6 @@
 """What a stack kernel is specialised for."""
 
+import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ BLAS_LETTERS = dict(zip(DTYPES, "dszc", strict=True))
 OPS = ("N", "T", "C")
 SCHEDULES = ("deterministic", "atomic")
 LAYOUTS = ("native", "dbcsr")
+
+_LARGEST_SINGLE = float(np.finfo(np.float32).max)
 
 
 class Triplet(NamedTuple):
@@ -153,13 +156,13 @@ def check_switch(name: str, value: Any) -> bool:
 
 
 def check_scalar(name: str, value: Any, is_complex: bool) -> complex:
-    """Return alpha or beta as a Python number, which is real unless the blocks are complex."""
+    """Return a user's scalar as a Python number, which is real unless the blocks are complex."""
     if type(value) is float or (type(value) is int and -1 <= value <= 1):
         return value  # The usual ones, by the shortest way.
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     if not isinstance(value, numbers.Complex):
-        raise SmmTypeError(f"{name} is a {type(value).__name__}; pass a number on the host")
+        raise SmmTypeError(f"{name} has type {type(value).__name__}; pass a number on the host")
     try:
         number = complex(value)
     except OverflowError:
@@ -167,6 +170,20 @@ def check_scalar(name: str, value: Any, is_complex: bool) -> complex:
     if number.imag and not is_complex:
         raise SmmTypeError(f"{name} is {value}, but the blocks are real; pass complex blocks")
     return number if is_complex else number.real
+
+
+def check_factor(name: str, value: Any, dtype: np.dtype[Any]) -> complex:
+    """Return a number to scale blocks by. One that only their dtype makes infinite is refused."""
+    number = check_scalar(name, value, dtype.kind == "c")
+    if dtype.char in "fF" and (
+        _LARGEST_SINGLE < abs(number.real) < math.inf
+        or _LARGEST_SINGLE < abs(number.imag) < math.inf
+    ):
+        raise SmmValueError(
+            f"{name} is {value}, beyond the range of {dtype}; scale in steps, or use double "
+            "precision"
+        )
+    return number
 
 
 def make_problem(
