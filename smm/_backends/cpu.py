@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smm._backends.base import Backend, Product, Timing, as_scalar
-from smm._backends.jobs import claim_size, run_job, workspaces
+from smm._backends.jobs import BYTES_PER_THREAD, claim_size, run_job, workspaces
 from smm._compilers import CCompiler
 from smm._core import cache
 from smm._core.arrays import Operand, stream_handle
@@ -32,7 +32,6 @@ _WORK_PER_WAKING = 3_000_000
 _WORK_PER_SEGMENT = 1_000_000
 _MOST_PARTS = 256
 _LEAST_SEGMENT = 32
-_COPY_BYTES_PER_THREAD = 2**20
 
 
 class CpuBackend(Backend):
@@ -94,7 +93,7 @@ class CpuBackend(Backend):
 
     def copy(self, destination: Any, source: Any) -> None:
         """Give each thread one long part, which is what the C library copies fastest."""
-        threads = min(thread_count(), destination.nbytes // _COPY_BYTES_PER_THREAD)
+        threads = min(thread_count(), destination.nbytes // BYTES_PER_THREAD)
         if threads < 2 or not (destination.flags.c_contiguous and source.flags.c_contiguous):
             np.copyto(destination, source)
             return
@@ -180,13 +179,13 @@ class CpuProduct(Product):
         run_job(self._function, job, memory)
 
 
-def load_library(binary: bytes) -> ctypes.CDLL:
+def load_library(binary: bytes, load: Callable[[str], ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     """Load a private copy of a shared library, so that the cache may change underneath."""
     try:
         with cache.executable_scratch() as folder:
             path = Path(folder, "kernel.so")
             path.write_bytes(binary)
-            return ctypes.CDLL(str(path))
+            return load(str(path))
     except OSError as error:
         raise CompileError(
             f"cannot load a compiled kernel: {error}; set $SMM_CACHE_DIR to a folder that is "

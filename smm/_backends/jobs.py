@@ -6,11 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._core.threads import run_on_threads
+from smm._core.threads import run_on_threads, thread_count
 from smm._kernels.family import ceil_div
 from smm._kernels.host import CACHE_LINE, round_up
 
+BYTES_PER_THREAD = 2**20
+"""Less than this is moved sooner than another thread is woken."""
+
 _CLAIMS_PER_THREAD = 16
+
+
+def useful_threads(tasks: int, work: int, work_per_thread: int) -> int:
+    """Return the threads for some work, if each is worth waking only for so much of it."""
+    return min(thread_count(), tasks, ceil_div(work, work_per_thread))
 
 
 def claim_size(tasks: int, threads: int) -> int:

@@ -8,14 +8,10 @@ from typing import Any
 from smm._backends.base import Backend
 from smm._backends.cpu import CpuBackend
 from smm._backends.gpu import GpuBackend, Queue
-from smm._backends.jobs import claim_size, run_job, workspaces
+from smm._backends.jobs import BYTES_PER_THREAD, claim_size, run_job, useful_threads, workspaces
 from smm._core.arrays import Operand
-from smm._core.threads import thread_count
-from smm._kernels.family import ceil_div
 from smm._kernels.packing import GPU_THREADS, Tiling, packing_kernel
 
-# Less than this is moved sooner than another CPU thread is woken.
-_BYTES_PER_THREAD = 2**20
 # A smaller result may still be in the cache when its user reads it.
 _LEAST_BYTES_PAST_CACHE = 8 * 2**20
 
@@ -35,12 +31,6 @@ def packer_for(backend: Backend, tiling: Tiling, *, unpacks: bool) -> Packer:
         return _GpuPacker(backend, tiling, unpacks)
     assert isinstance(backend, CpuBackend)
     return _CpuPacker(backend, tiling, unpacks)
-
-
-def useful_threads(tasks: int, nbytes: int) -> tuple[int, int]:
-    """Return the CPU threads for moving so many bytes, and the tasks that each claims at once."""
-    threads = min(thread_count(), tasks, ceil_div(nbytes, _BYTES_PER_THREAD))
-    return threads, claim_size(tasks, threads)
 
 
 class _GpuPacker(Packer):
@@ -77,7 +67,8 @@ class _CpuPacker(Packer):
     def __call__(self, matrix: Operand, tiles: Operand, queue: Any) -> None:
         patch = self._kernel.patch
         down, across = patch.counts(matrix.shape)
-        threads, claim = useful_threads(down * across, tiles.nbytes)
+        threads = useful_threads(down * across, tiles.nbytes, BYTES_PER_THREAD)
+        claim = claim_size(down * across, threads)
         job = _Job(
             matrix.pointer, tiles.pointer, *matrix.shape, *patch.tiling.counts(matrix.shape),
             across, down * across, tiles.nbytes >= _LEAST_BYTES_PAST_CACHE, claim, 0,

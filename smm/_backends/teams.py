@@ -6,6 +6,7 @@ floats.
 
 import ctypes
 import functools
+import re
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,11 @@ import numpy as np
 from smm._backends.base import Backend
 from smm._backends.cpu import CpuBackend
 from smm._backends.gpu import DeviceArray, GpuBackend
-from smm._backends.jobs import claim_size
+from smm._backends.jobs import claim_size, useful_threads
 from smm._core.arrays import DEFAULT_STREAM, Operand, look_at
-from smm._core.threads import run_on_threads, thread_count
-from smm._kernels.device import real_type
+from smm._core.threads import run_on_threads
 from smm._kernels.family import ceil_div
-from smm._kernels.rendering import Source, render
+from smm._kernels.rendering import Source, number_settings, render
 from smm._kernels.targets import Target
 
 _GPU_THREADS = 128
@@ -37,7 +37,7 @@ class Teams:
         if isinstance(backend, GpuBackend):
             most = backend.multiprocessors * _TEAMS_PER_MULTIPROCESSOR
         else:
-            most = min(thread_count(), ceil_div(work, _WORK_PER_THREAD))
+            most = useful_threads(items, work, _WORK_PER_THREAD)
         self._backend, self._items, self._scratch_bytes = backend, items, scratch_bytes
         self._count = max(1, min(most, items, _MOST_SCRATCH_BYTES // max(scratch_bytes, 1)))
 
@@ -93,15 +93,10 @@ def zeros(backend: Backend, shape: tuple[int, ...], dtype: Any, like: Any = None
     return array
 
 
-def number_settings(dtype: Any) -> dict[str, Any]:
-    """Return what the frame of a team kernel must know of a dtype."""
-    dtype = np.dtype(dtype)
-    return {"is_complex": dtype.kind == "c", "real": real_type(dtype.char in "dD")}
-
-
 @functools.cache
 def _source(template: str, target: Target, dtype: str, **switches: Any) -> Source:
-    name = f"smm_{template}_{dtype}" + "".join(f"_{value}" for value in switches.values())
+    words = re.findall(r"\w+", str([template, dtype, *switches.values()]))
+    name = "_".join(["smm", *words])
     return render(f"team/{template}", name, target, **number_settings(dtype), **switches)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from smm._backends.base import Backend
 from smm._backends.cpu import CpuBackend
 from smm._backends.gpu import GpuBackend, Queue
-from smm._backends.jobs import run_job, workspaces
-from smm._backends.packing import packer_for, useful_threads
+from smm._backends.jobs import BYTES_PER_THREAD, claim_size, run_job, useful_threads, workspaces
+from smm._backends.packing import packer_for
 from smm._core.arrays import Operand, look_at
 from smm._kernels.family import ceil_div
 from smm._kernels.packing import Tiling
@@ -95,8 +95,8 @@ class _CpuBlocks(Transposer):
 
     def __call__(self, offsets: Operand, data: Operand, queue: Any) -> None:
         (count,) = offsets.shape
-        threads, claim = useful_threads(count, count * self._block_bytes)
-        job = _Job(data.pointer, offsets.pointer, count, claim, 0)
+        threads = useful_threads(count, count * self._block_bytes, BYTES_PER_THREAD)
+        job = _Job(data.pointer, offsets.pointer, count, claim_size(count, threads), 0)
         run_job(self._function, job, workspaces(threads, self._block_bytes))
 
 

@@ -5,8 +5,11 @@ import hashlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from smm._core.files import DATA_ROOT
 from smm._core.problem import BLAS_LETTERS, Problem
+from smm._kernels.device import real_type
 from smm._kernels.family import Kernel, Layout
 from smm._kernels.targets import Target
 
@@ -32,6 +35,12 @@ def render(template: str, name: str, target: Target, **values: Any) -> Source:
     folder = "" if "/" in template else "c/" if target.platform == "c" else "gpu/"
     text = _environment().get_template(f"{folder}{template}.j2")
     return Source(name, text.render(name=name, target=target, **values))
+
+
+def number_settings(dtype: Any) -> dict[str, Any]:
+    """Return what a template that serves every dtype must know of one."""
+    dtype = np.dtype(dtype)
+    return {"is_complex": dtype.kind == "c", "real": real_type(dtype.char in "dD")}
 
 
 def kernel_stem(problem: Problem) -> str:
