@@ -1,4 +1,4 @@
-"""What a back end provides. The layers above know devices through these classes alone."""
+"""What every back end provides, whether it is the CPU or a GPU."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -1,26 +1,38 @@
 """What every GPU back end shares: which kernels are launched, and with what."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from smm._backends.base import Backend, Product
-from smm._core.arrays import Operand, look_at
-from smm._core.errors import SmmValueError
+from smm._core.arrays import DEFAULT_STREAM, Operand, is_from, look_at, stream_handle
+from smm._core.errors import DeviceError, SmmMemoryError, SmmValueError
 from smm._core.stacks import Runs, longest_first
-from smm._kernels.device import DeviceLayout, DeviceParameters, TiledLayout, real_type
+from smm._kernels.device import DeviceLayout, DeviceParameters, TiledLayout
 from smm._kernels.family import Kernel, ceil_div
-from smm._kernels.rendering import Source, render, render_kernel
+from smm._kernels.rendering import Source, number_settings, render, render_kernel
 
-_MOST_WARPS = 2**31 - 1
+MOST_IDLE_BYTES = 128 * 2**20
+"""What a back end keeps of dropped arrays, for reuse."""
+IDLE_ORDERED_SHARE = 6
+"""Of those from `ordered`, it keeps the GPU's memory divided by this."""
+
 _SCALE_THREADS = 256
 _SCALE_BLOCKS_PER_MULTIPROCESSOR = 32
 _SCRATCH_ALIGNMENT = 256
+
+
+def fork_message(runtime: str) -> str:
+    return (
+        f"{runtime} cannot be used in a forked child of a process that has used it; start "
+        "processes with multiprocessing's 'spawn' method, or use device='cpu'"
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +80,10 @@ class GpuBackend(Backend, ABC):
 
     is_host = False
     multiprocessors: int
+    most_warps = 2**31 - 1
+    """In one launch."""
+    allocation_errors: tuple[type[Exception], ...] = (MemoryError, RuntimeError)
+    """What the arrays' libraries raise when they cannot allocate. Each has its own."""
 
     def __init__(self) -> None:
         self._compiled: set[Source] = set()
@@ -80,6 +96,39 @@ class GpuBackend(Backend, ABC):
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         """Return a new array, aligned to 256 bytes."""
+
+    def empty(
+        self, shape: tuple[int, ...], dtype: Any, like: Any = None, stream: Any = None
+    ) -> Any:
+        if like is None:
+            return self.allocate(shape, dtype)
+        try:
+            array = self.empty_from_library(shape, dtype, like)
+        except self.allocation_errors as error:
+            if "memory" not in f"{type(error)} {error}".lower():
+                raise DeviceError(f"{self.name} reported a failure: {error}") from error
+            raise SmmMemoryError(
+                f"no array of shape {shape} fits on {self.name} ({error}); free some arrays"
+            ) from error
+        if array is not None:
+            return array
+        own = self.allocate(shape, dtype)
+        handle = look_at("like", like).stream if stream is None else stream_handle(stream)
+        # The stream that an array announces must live as long as the array.
+        owner = own.owner, like if stream is None else stream
+        return replace(own, owner=owner, stream=handle or DEFAULT_STREAM)
+
+    def empty_from_library(self, shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
+        """Return an array that the library of `like` allocates and frees, if smm knows that."""
+        if is_from(type(like), "torch", "Tensor"):
+            return like.new_empty(shape, dtype=getattr(sys.modules["torch"], np.dtype(dtype).name))
+        if is_from(type(like), "cupy", "ndarray"):
+            with like.device:
+                return sys.modules["cupy"].empty(shape, dtype)
+        return None
+
+    def describe(self) -> str:
+        return f"{self.name}, {self.model}, {self.target.arch}, {self.compiler.version}"
 
     def compile_ahead(self, sources: Sequence[Source]) -> None:
         """Compile on all cores what `load` will be asked for, unless it was asked before."""
@@ -101,8 +150,8 @@ class GpuBackend(Backend, ABC):
 
     def prepare_scaling(self, dtype: np.dtype[Any]) -> None:
         if dtype not in self._scalers:
-            name, real = f"smm_scale_{dtype.name}", real_type(dtype.char in "dD")
-            source = render("scale", name, self.target, is_complex=dtype.kind == "c", real=real)
+            name = f"smm_scale_{dtype.name}"
+            source = render("scale", name, self.target, **number_settings(dtype))
             self._scalers[dtype] = self.load(source, f"Pq{dtype.char}")
 
     def scale(self, c: Operand, beta: complex, queue: Queue) -> None:
@@ -137,7 +186,7 @@ class GpuProduct(Product, ABC):
         assert isinstance(layout, DeviceLayout)
         assert isinstance(parameters, DeviceParameters)
         signature = signature.replace("e", kernel.problem.numpy_dtype.char)
-        self._layout = layout
+        self._layout, self._most_warps = layout, backend.most_warps
         self._function = backend.load(render_kernel(kernel), signature, layout.shared_bytes)
         self._task_entries = parameters.task_entries(layout, entries, backend.multiprocessors)
         self._scalar: Any = complex if kernel.problem.is_complex else float
@@ -145,7 +194,7 @@ class GpuProduct(Product, ABC):
     def _geometry(self, tasks: int) -> tuple[Any, int, int, int]:
         """Return the arguments of `Queue.launch` that come before the kernel's own."""
         layout = self._layout
-        if layout.thread_blocks(tasks) * layout.warps > _MOST_WARPS:
+        if layout.thread_blocks(tasks) * layout.warps > self._most_warps:
             raise SmmValueError(f"the stack makes {tasks:,} tasks, too many for a launch; split it")
         return self._function, layout.thread_blocks(tasks), layout.threads, layout.shared_bytes
 

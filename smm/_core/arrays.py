@@ -35,6 +35,13 @@ class Operand:
     ordinal: int | None = None
     """The GPU, where the array itself says so."""
 
+    def span(self) -> tuple[int, int]:
+        """Return the bytes before `pointer`, and those of the whole array with its gaps."""
+        steps = zip(self.shape, self.strides, strict=True) if self.strides else ()
+        reaches = [(size - 1) * stride for size, stride in steps]
+        before = -sum(reach for reach in reaches if reach < 0)
+        return before, sum(map(abs, reaches)) + self.dtype.itemsize if reaches else self.nbytes
+
 
 def is_device_array(array: Any) -> bool:
     """Tell device arrays from host data, without asking them to export anything."""

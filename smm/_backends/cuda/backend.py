@@ -5,7 +5,6 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,21 +15,20 @@ from smm._backends.base import Timing
 from smm._backends.cuda import libcuda
 from smm._backends.cuda.context import Context
 from smm._backends.cuda.memory import Memory
-from smm._backends.cuda.stopwatch import Stopwatch
 from smm._backends.cuda.streams import NON_BLOCKING, CudaQueue, Streams
-from smm._backends.gpu import DeviceArray, GpuBackend
+from smm._backends.gpu import DeviceArray, GpuBackend, fork_message
+from smm._backends.stopwatch import Stopwatch
 from smm._compilers import Nvcc
-from smm._core.arrays import DEFAULT_STREAM, Operand, is_from, look_at, stream_handle
-from smm._core.errors import DeviceError, SmmMemoryError, SmmValueError
+from smm._core.arrays import DEFAULT_STREAM, Operand, is_from, look_at
+from smm._core.errors import DeviceError, SmmValueError
 from smm._kernels.device import DeviceLayout
 from smm._kernels.family import ceil_div
 from smm._kernels.rendering import Source
 from smm._kernels.targets import gpu_target
 
-FORK_MESSAGE = (
-    "CUDA cannot be used in a forked child of a process that has used it; start processes with "
-    "multiprocessing's 'spawn' method, or use device='cpu'"
-)
+FORK_MESSAGE = fork_message("CUDA")
+
+_PATIENCE_CYCLES = 100_000_000
 
 
 def device_count() -> int:
@@ -59,6 +57,8 @@ def ordinal_of(operand: Operand) -> int:
 
 class CudaBackend(GpuBackend):
     """One NVIDIA GPU."""
+
+    allocation_errors = (*GpuBackend.allocation_errors, driver.MemoryError)
 
     def __init__(self, ordinal: int) -> None:
         super().__init__()
@@ -138,26 +138,12 @@ class CudaBackend(GpuBackend):
             buffer = self._memory.allocate_ordered(math.prod(shape) * dtype.itemsize)
         return DeviceArray(buffer, buffer.pointer, shape, dtype, DEFAULT_STREAM)
 
-    def empty(
-        self, shape: tuple[int, ...], dtype: Any, like: Any = None, stream: Any = None
-    ) -> Any:
-        if like is None:
-            return self.allocate(shape, dtype)
-        try:
-            array = _empty_from_library(shape, dtype, like)
-        except (MemoryError, RuntimeError, driver.MemoryError) as error:  # Each has its own.
-            if "memory" not in f"{type(error)} {error}".lower():
-                raise DeviceError(f"{self.name} reported a failure: {error}") from error
-            raise SmmMemoryError(
-                f"no array of shape {shape} fits on {self.name} ({error}); free some arrays"
-            ) from error
-        if array is not None:
-            return array
-        own = self.allocate(shape, dtype)
-        handle = look_at("like", like).stream if stream is None else stream_handle(stream)
-        # The stream that an array announces must live as long as the array.
-        owner = own.owner, like if stream is None else stream
-        return replace(own, owner=owner, stream=handle or DEFAULT_STREAM)
+    def empty_from_library(self, shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
+        if not is_from(type(like), "pycuda.gpuarray", "GPUArray"):
+            return super().empty_from_library(shape, dtype, like)
+        if driver.Context.get_current() is None:
+            raise SmmValueError("PyCUDA has no context on this thread to allocate in; push one")
+        return sys.modules["pycuda.gpuarray"].empty(shape, dtype, allocator=like.allocator)
 
     def upload(self, array: NDArray[Any]) -> DeviceArray:
         array = np.asarray(array, order="C")
@@ -174,11 +160,7 @@ class CudaBackend(GpuBackend):
         found = look_at("the array", array)
         if not found.nbytes:
             return np.empty(found.shape, found.dtype)
-        # A strided array is fetched with its gaps.
-        steps = zip(found.shape, found.strides, strict=True) if found.strides else ()
-        reaches = [(size - 1) * stride for size, stride in steps]
-        before = -sum(reach for reach in reaches if reach < 0)
-        nbytes = sum(map(abs, reaches)) + found.dtype.itemsize if reaches else found.nbytes
+        before, nbytes = found.span()
         memory = np.empty(nbytes, np.uint8)
         with self.queue(stream, found) as queue:
             handle = queue.joined
@@ -198,7 +180,12 @@ class CudaBackend(GpuBackend):
             libcuda.copy_bytes(to.pointer, origin.pointer, to.nbytes, queue.handle)
 
     def time(self, call: Callable[[], object], repeat: int) -> Timing:
-        self._stopwatch = self._stopwatch or Stopwatch(self, self._context)
+        if not self._stopwatch:
+            current = self._context.current
+            with current():
+                opened = driver.pagelocked_zeros(1, np.int32)
+                events = driver.Event(), driver.Event()
+            self._stopwatch = Stopwatch(self, current, opened, events, _PATIENCE_CYCLES)
         return self._stopwatch.time(call, repeat)
 
     def synchronize(self) -> None:
@@ -210,23 +197,6 @@ class CudaBackend(GpuBackend):
         with self.current():
             self._memory.free_dropped()
 
-    def describe(self) -> str:
-        return f"{self.name}, {self.model}, {self.target.arch}, {self.compiler.version}"
-
     def _check_process(self) -> None:
         if os.getpid() != self._process:
             raise DeviceError(FORK_MESSAGE)
-
-
-def _empty_from_library(shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
-    """Return an array that its own library allocates and frees, or None for an unknown library."""
-    if is_from(type(like), "torch", "Tensor"):
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], np.dtype(dtype).name))
-    if is_from(type(like), "cupy", "ndarray"):
-        with like.device:
-            return sys.modules["cupy"].empty(shape, dtype)
-    if is_from(type(like), "pycuda.gpuarray", "GPUArray"):
-        if driver.Context.get_current() is None:
-            raise SmmValueError("PyCUDA has no context on this thread to allocate in; push one")
-        return sys.modules["pycuda.gpuarray"].empty(shape, dtype, allocator=like.allocator)
-    return None

@@ -13,11 +13,10 @@ from pycuda import driver, tools
 
 from smm._backends.cuda import libcuda
 from smm._backends.cuda.streams import Streams
+from smm._backends.gpu import IDLE_ORDERED_SHARE, MOST_IDLE_BYTES
 
 # The driver's own allocations wait for the whole device, so small ones come from a pool.
 _LARGEST_POOLED = 16 * 2**20
-_MOST_IDLE_BYTES = 128 * 2**20
-_IDLE_ORDERED_SHARE = 6
 
 
 class Buffer:
@@ -38,7 +37,7 @@ class Memory:
         self._streams = streams
         self._pool = tools.DeviceMemoryPool()
         self._ordered_pool = tools.DeviceMemoryPool()
-        self._most_ordered = streams.context.device.total_memory() // _IDLE_ORDERED_SHARE
+        self._most_ordered = streams.context.device.total_memory() // IDLE_ORDERED_SHARE
         self._dropped_ordered: deque[Any] = deque()
         self._dropped: deque[Any] = deque()
         self._waiting: deque[tuple[Any, list[Any]]] = deque()
@@ -91,6 +90,6 @@ class Memory:
             self._waiting.popleft()
         while self._dropped_ordered:
             self._dropped_ordered.popleft()
-        for pool, most in (self._pool, _MOST_IDLE_BYTES), (self._ordered_pool, self._most_ordered):
+        for pool, most in (self._pool, MOST_IDLE_BYTES), (self._ordered_pool, self._most_ordered):
             if pool.managed_bytes - pool.active_bytes > most:
                 pool.free_held()

@@ -2,36 +2,43 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
-import numpy as np
-from pycuda import driver
+from numpy.typing import NDArray
 
 from smm._backends.base import Timing
-from smm._backends.cuda.context import Context
 from smm._backends.gpu import GpuBackend
 from smm._kernels.rendering import render
 
-_PATIENCE_CYCLES = 100_000_000
-
 
 class Stopwatch:
-    """Queues calls on the default stream behind a spinning kernel, then opens that gate."""
+    """Queues calls on the default stream behind a spinning kernel, then opens that gate.
 
-    def __init__(self, backend: GpuBackend, context: Context) -> None:
-        self._backend, self._context, self._round = backend, context, 0
+    `opened` is one int32 of zero in page-locked memory, which a kernel reads at the host's address.
+    The two events work as PyCUDA's do. `patience` is in the units of the gate's clock.
+    """
+
+    def __init__(
+        self,
+        backend: GpuBackend,
+        current: Callable[[], AbstractContextManager[None]],
+        opened: NDArray[Any],
+        events: tuple[Any, Any],
+        patience: int,
+    ) -> None:
+        self._backend, self._current, self._round = backend, current, 0
+        self._opened, self._patience = opened, patience
+        self._start, self._end = events
         self._gate = backend.load(render("gate", "smm_gate", backend.target), "Pqi")
-        with context.current():
-            # With unified addressing, a kernel reads page-locked memory at the host's address.
-            self._opened = driver.pagelocked_zeros(1, np.int32)
-            self._start, self._end = driver.Event(), driver.Event()
 
     def time(self, call: Callable[[], object], repeat: int) -> Timing:
         self._round += 1
         with self._backend.queue(None) as queue:
-            arguments = self._opened.ctypes.data, _PATIENCE_CYCLES, self._round
+            arguments = self._opened.ctypes.data, self._patience, self._round
             queue.launch(self._gate, 1, 1, 0, *arguments)
         try:
-            with self._context.current():
+            with self._current():
                 self._start.record()
                 began = time.perf_counter()
                 for _ in range(repeat):
@@ -40,6 +47,6 @@ class Stopwatch:
                 self._end.record()
         finally:
             self._opened[0] = self._round
-        with self._context.current():
+        with self._current():
             milliseconds = self._end.synchronize().time_since(self._start)
         return Timing(milliseconds / 1000 / repeat, host_seconds / repeat)
