@@ -6,18 +6,17 @@ import pytest
 from cases import compiler_or_skip, first_guess
 
 from smm._core.problem import DTYPES, Triplet, dbcsr_problem, make_problem
-from smm._kernels.device import real_type
 from smm._kernels.direct import Direct
 from smm._kernels.engines import usable_engines
 from smm._kernels.family import Kernel
 from smm._kernels.naive import Naive
-from smm._kernels.rendering import render, render_kernel
+from smm._kernels.rendering import number_settings, render, render_kernel
 from smm._kernels.staged import Staged
 from smm._kernels.targets import gpu_target
 
 TARGETS = [
     *(gpu_target("cuda", arch) for arch in ("sm_75", "sm_80", "sm_90")),
-    gpu_target("hip", "gfx90a"),
+    *(gpu_target("hip", arch) for arch in ("gfx90a", "gfx942")),
 ]
 # Three fragments of rows take both mma instructions. Lines of odd and even length take every copy.
 TRIPLET = Triplet(20, 6, 7)
@@ -43,7 +42,7 @@ def sample_kernels(target):
         # The schedules share out the engines between them.
         engine = usable_engines(problem, target)[0 if problem.deterministic else -1].name
         yield first_guess(Direct, problem, target, engine=engine, batch=2)
-        yield first_guess(Staged, problem, target, engine=engine)
+        yield first_guess(Staged, problem, target, engine=engine, rows=32, columns=16)
         if not problem.deterministic:
             yield Kernel(problem, target, *Naive.guesses(problem, target))
 
@@ -51,9 +50,7 @@ def sample_kernels(target):
 def helper_sources(target):
     yield render("gate", "smm_gate", target)
     for dtype in DTYPES:
-        problem = make_problem(TRIPLET, dtype)
-        values = {"is_complex": problem.is_complex, "real": real_type(problem.is_double)}
-        yield render("scale", f"smm_scale_{dtype}", target, **values)
+        yield render("scale", f"smm_scale_{dtype}", target, **number_settings(dtype))
 
 
 def test_every_kind_of_kernel_compiles(compiler, target):

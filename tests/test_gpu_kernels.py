@@ -102,6 +102,16 @@ def check_all(backend, kernels, **options):
         check(backend, kernel, **options)
 
 
+@each_dtype
+@pytest.mark.parametrize("engine", ["mma", "fma"])
+def test_a_tile_leaves_through_an_outbox_at_every_alignment(backend, engine, dtype):
+    variant = Variant(Direct, engine, deterministic=False)
+    kernel = variant.kernel(backend, (17, 9, 3), dtype, rows=16, columns=16, chunk=5)
+    if backend.target.has_bulk_copies:
+        assert kernel.layout.outbox_bytes
+    check(backend, kernel, runs=(1, 2, 1, 1, 7, 1, 1, 3))
+
+
 @each_variant
 @each_dtype
 def test_alpha_and_beta_apply_once_and_beta_zero_ignores_nan(backend, variant, dtype):
@@ -143,7 +153,7 @@ def test_a_block_that_is_cut_along_every_dimension(backend, variant, ops):
 
 @each_family
 @pytest.mark.parametrize("deterministic", [True, False], ids=["deterministic", "atomic"])
-@pytest.mark.parametrize("arch", ["sm_80", "sm_75", "gfx90a"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_75", "gfx906"])
 def test_other_architectures(arch, deterministic, family):
     backend = EmulatedBackend(arch, seed=1)
     problems = [
@@ -265,9 +275,9 @@ def test_in_allocations_of_their_own_for_compute_sanitizer(cuda, variant):
 
 
 @each_dtype
-@pytest.mark.parametrize("arch", ["sm_90", "sm_80", "sm_75", "gfx90a"])
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80", "sm_75", "gfx90a", "gfx906", "gfx1100"])
 def test_every_size_has_a_guess_that_fits(arch, dtype):
-    target = gpu_target("hip" if arch == "gfx90a" else "cuda", arch)
+    target = gpu_target("hip" if arch.startswith("gfx") else "cuda", arch)
     for triplet in [(1, 1, 1), (1, 8192, 1), (8192, 1, 2), (8192, 8192, 8192)]:
         problem = make_problem(triplet, dtype)
         guesses = Staged.guesses(problem, target)

@@ -1,4 +1,4 @@
-"""The numeric kernels for block matrices, whose blocks have many sizes at once.
+"""The kernels that multiply block matrices block by block, for many sizes at once.
 
 On a GPU, an axis with few distinct sizes gets code for each of them. Any other is served by a
 few ranges of sizes, so that the number of kernels stays small.
@@ -121,11 +121,14 @@ def gpu_block_kernel(
     return kernel, render("blocks", f"smm_blocks_{digest}", target, kernel=kernel)
 
 
+def largest_tile(engine: Engine) -> tuple[int, int]:
+    """Return the most rows and columns of a block that one warp sums at once."""
+    return _LARGEST_TILE, _LARGEST_TILE // 2 if engine.value_bytes == 16 else _LARGEST_TILE
+
+
 def _variant(engine: Engine, pace: Pace, rows: Sizes, columns: Sizes, depths: Sizes) -> Variant:
-    widest = _LARGEST_TILE // 2 if engine.value_bytes == 16 else _LARGEST_TILE
-    down, row_fragments = split_evenly(
-        ceil_div(rows.most, engine.rows), _LARGEST_TILE // engine.rows
-    )
+    tallest, widest = largest_tile(engine)
+    down, row_fragments = split_evenly(ceil_div(rows.most, engine.rows), tallest // engine.rows)
     across, column_fragments = split_evenly(
         ceil_div(columns.most, engine.columns), widest // engine.columns
     )

@@ -1,6 +1,6 @@
 """What the GPU kernel families share: launch geometry, and the size of a task."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from smm._core.problem import Problem
@@ -67,6 +67,8 @@ class TiledLayout(DeviceLayout):
     whole_row_fragments: int
     """The fragments that lie inside the block even in the last tile, and so need no check."""
     whole_column_fragments: int
+    outbox_bytes: int = field(default=0, kw_only=True)
+    """The shared memory through which a warp adds its tile to c, if it does."""
 
     @property
     def partial_bytes(self) -> int:

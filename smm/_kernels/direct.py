@@ -6,7 +6,7 @@ from typing import Self
 
 from smm._core.problem import Problem
 from smm._kernels.device import CHUNKS, EXTENTS, DeviceParameters, TiledLayout, tiled_fields
-from smm._kernels.engines import ENGINES, Engine, WarpTile, make_engine, usable_engines
+from smm._kernels.engines import ENGINES, Engine, WarpTile, engines_for_shape, make_engine
 from smm._kernels.family import UnfitError, ceil_div, knob, split_evenly
 from smm._kernels.targets import Target
 
@@ -14,6 +14,8 @@ _REGISTERS = 208  # For sums and fragments; addresses and indices need the rest 
 _DEPTHS = (4, 8, 12, 16, 24, 32, 48, 64)
 _BATCHES = (1, 2, 3, 4, 6, 8, 16)
 _WIDEST_BLOCK = 64
+_MOST_SHARED_BYTES = 48 * 1024
+_LEAST_OUTBOX_ELEMENTS = 64  # Fewer are added sooner from the registers.
 
 
 @dataclass(frozen=True)
@@ -63,15 +65,19 @@ class Direct(DeviceParameters):
 
         registers = tile.sum_registers + batch * steps * tile.step_registers
         shared_bytes = (slices - 1) * tile.sums * target.warp * engine.value_bytes
-        most_registers = min(_REGISTERS, 65536 // (warps * target.warp) - 40)
-        if registers > most_registers or shared_bytes > 48 * 1024:
+        most_registers = min(_REGISTERS, target.lane_registers(warps) - 40)
+        if registers > most_registers or shared_bytes > _MOST_SHARED_BYTES:
             raise UnfitError
-        uses = {"loads": True, "pairs": problem.is_complex, "shared": slices > 1}
+        outbox_bytes = _outbox_bytes(problem, target, tile, warps)
+        shared_bytes += warps * outbox_bytes
+        uses = {"loads": True, "pairs": problem.is_complex}
+        uses |= {"shared": shared_bytes > 0, "adds": outbox_bytes > 0}
         primitives = (name for name, used in uses.items() if used)
         return DirectLayout(
             **tiled_fields(problem, target, tile, row_tiles, column_tiles, *primitives),
             warps=warps,
             shared_bytes=shared_bytes,
+            outbox_bytes=outbox_bytes,
             slices=slices,
             row_tiles=row_tiles,
             column_tiles=column_tiles,
@@ -94,7 +100,7 @@ class Direct(DeviceParameters):
             return []
         return [
             cls._guess(problem, engine, extent, registers)
-            for engine in usable_engines(problem, target)
+            for engine in engines_for_shape(problem, target)
             for extent, registers in ((32, 72), (32, 144), (16, 64))
         ]
 
@@ -112,7 +118,18 @@ class Direct(DeviceParameters):
         return cls(8, engine.name, rows, columns, depth, batch, slices, warps=4)
 
 
+def _outbox_bytes(problem: Problem, target: Target, tile: WarpTile, warps: int) -> int:
+    """Return the room for a tile at any alignment, if the copy engine should add it to c."""
+    m, n, _ = problem.triplet
+    elements = min(m, tile.rows) * n
+    size = 16 * ceil_div(elements * problem.itemsize, 16) + 16
+    can = target.has_bulk_copies and n <= tile.columns and warps * size <= _MOST_SHARED_BYTES
+    return size if can and elements >= _LEAST_OUTBOX_ELEMENTS and not problem.deterministic else 0
+
+
 def _split(m: int, n: int, engine: Engine, rows: int, columns: int) -> tuple[WarpTile, int, int]:
+    if rows < engine.rows or columns < engine.columns:
+        raise UnfitError
     down, row_fragments = split_evenly(ceil_div(m, engine.rows), rows // engine.rows)
     across, column_fragments = split_evenly(ceil_div(n, engine.columns), columns // engine.columns)
     return WarpTile(engine, row_fragments, column_fragments), down, across

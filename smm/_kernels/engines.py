@@ -1,13 +1,15 @@
-"""The two ways in which a warp multiplies: on the tensor cores, or by fused multiply-adds."""
+"""How a warp multiplies: on NVIDIA's tensor cores, on AMD's matrix cores, or by multiply-adds."""
 
 import math
 from dataclasses import dataclass
 
 from smm._core.problem import Problem
-from smm._kernels.family import UnfitError
+from smm._kernels.family import UnfitError, ceil_div
 from smm._kernels.targets import Target
 
-ENGINES = ("mma", "fma")
+ENGINES = ("mma", "mfma", "mfma4", "fma")
+
+_FRAGMENT_SIDES = {"mma": 8, "mfma": 16, "mfma4": 8}
 
 
 @dataclass(frozen=True)
@@ -26,24 +28,51 @@ class Engine:
     pairs_rows: bool = False
     """Whether one instruction takes two fragments, one above the other, in the time of one."""
 
+    @property
+    def slowness(self) -> int:
+        """The time for a multiply-add, where the card's fastest engine takes 1."""
+        return 2 if self.name == "mfma4" or (self.name == "fma" and self.is_double) else 1
+
 
 def make_engine(name: str, problem: Problem, target: Target) -> Engine:
-    """Return an engine. On the tensor cores, single precision is summed in double."""
+    """Return an engine. On tensor and matrix cores, single precision is summed in double."""
     size = problem.itemsize
     if name == "fma":
         return Engine("fma", 8, target.warp // 8, 1, 1, problem.is_double, size, size)
-    if not target.has_tensor_cores or not (problem.is_double or target.has_fast_float64):
+    if name not in _matrix_engines(problem, target):
         raise UnfitError
-    value_bytes = 16 if problem.is_complex else 8
-    return Engine("mma", 8, 8, 4, 2, True, value_bytes, size, pairs_rows=target.capability >= 90)
+    side, value_bytes = _FRAGMENT_SIDES[name], 16 if problem.is_complex else 8
+    cells = side * side // target.warp
+    return Engine(name, side, side, 4, cells, True, value_bytes, size, target.capability >= 90)
 
 
 def usable_engines(problem: Problem, target: Target) -> list[Engine]:
-    """Return the engines worth trying, the likelier first."""
-    if not target.has_tensor_cores or not (problem.is_double or target.has_fast_float64):
-        return [make_engine("fma", problem, target)]
-    names = ("mma",) if problem.is_double else ENGINES
+    """Return the engines worth trying for a dtype, the likelier first."""
+    names = _matrix_engines(problem, target)
+    if not names or not problem.is_double:
+        names += ("fma",)
     return [make_engine(name, problem, target) for name in names]
+
+
+def engines_for_shape(problem: Problem, target: Target) -> list[Engine]:
+    """The same for one shape, with small fragments first if they spare more than they cost."""
+    m, n, _ = problem.triplet
+    engines = usable_engines(problem, target)
+
+    def cost(engine: Engine) -> int:
+        padded = WarpTile(engine, ceil_div(m, engine.rows), ceil_div(n, engine.columns))
+        return padded.rows * padded.columns * engine.slowness
+
+    matrix = len(_matrix_engines(problem, target))
+    return [*sorted(engines[:matrix], key=cost), *engines[matrix:]]
+
+
+def _matrix_engines(problem: Problem, target: Target) -> tuple[str, ...]:
+    if not (problem.is_double or target.has_fast_float64):
+        return ()
+    if target.has_matrix_cores:
+        return "mfma", "mfma4"
+    return ("mma",) if target.has_tensor_cores else ()
 
 
 @dataclass(frozen=True)
@@ -83,6 +112,6 @@ class WarpTile:
     @property
     def adjacent_columns(self) -> int:
         """The fragments whose columns interleave, so that a lane has neighbours side by side."""
-        if self.engine.name == "mma":
+        if self.engine.name != "fma":
             return 1
         return math.gcd(self.column_fragments, 16 // self.engine.value_bytes)

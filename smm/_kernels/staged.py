@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from smm._core.problem import Problem
 from smm._kernels.device import CHUNKS, EXTENTS, DeviceParameters, TiledLayout, tiled_fields
-from smm._kernels.engines import ENGINES, Engine, WarpTile, make_engine, usable_engines
+from smm._kernels.engines import ENGINES, Engine, WarpTile, engines_for_shape, make_engine
 from smm._kernels.family import Kernel, Layout, UnfitError, ceil_div, knob, split_evenly
 from smm._kernels.targets import Target
 
@@ -18,6 +18,9 @@ _SPARE_REGISTERS = 36
 _MOST_THREADS = 512
 _SMALL_STAGE_BYTES = 4096
 _MOST_COPIES = 96  # By one thread for one stage. They are unrolled.
+
+# The 64 KiB of an AMD compute unit should hold two thread blocks, and two warps for each scheduler.
+_HIP_WARPS, _HIP_RESIDENT_WARPS = 4, 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,11 @@ class Panel:
     def elements(self) -> int:
         return self.kept_lines * self.pitch
 
+    def share(self, threads: int) -> int:
+        """Return the most elements that one thread relays."""
+        across = min(self.width, threads)
+        return ceil_div(self.lines, threads // across) * ceil_div(self.width, across)
+
 
 @dataclass(frozen=True)
 class StagedLayout(TiledLayout):
@@ -54,6 +62,8 @@ class StagedLayout(TiledLayout):
     b_panel: Panel
     panels: int = field(repr=False)
     """Along k. It follows from the depth."""
+    relays: bool = field(repr=False)
+    """Whether panels wait in registers, for want of asynchronous copies. Two stages then do."""
 
     @property
     def traits(self) -> tuple[float, ...]:
@@ -99,17 +109,20 @@ class Staged(DeviceParameters):
         rows, columns = down.warps * tile.rows, across.warps * tile.columns
         a_panel = _panel(problem, engine, problem.op_a == "N", m, rows, depth)
         b_panel = _panel(problem, engine, problem.op_b != "N", n, columns, depth)
-        shared_bytes = self.stages * (a_panel.elements + b_panel.elements) * problem.itemsize
+        relays = target.platform == "hip"
+        stages, threads = 2 if relays else self.stages, warps * target.warp
+        relayed = relays * (a_panel.share(threads) + b_panel.share(threads)) * problem.itemsize // 4
+        shared_bytes = stages * (a_panel.elements + b_panel.elements) * problem.itemsize
         if (
-            warps * target.warp > _MOST_THREADS
-            or not _has_registers(tile, ceil_div(warps, 4))
+            threads > _MOST_THREADS
+            or relayed > _registers_left(target, tile, ceil_div(warps, 4))
             or shared_bytes > target.shared_bytes
-            or (rows + columns) * depth > _MOST_COPIES * warps * target.warp
+            or (rows + columns) * depth > _MOST_COPIES * threads
         ):
             raise UnfitError
         grid = down.parts * down.warps, across.parts * across.warps
         return StagedLayout(
-            **tiled_fields(problem, target, tile, *grid, "shared", "copies"),
+            **tiled_fields(problem, target, tile, *grid, "shared", *["copies"] * (not relays)),
             warps=warps,
             shared_bytes=shared_bytes,
             slices=1,
@@ -119,15 +132,16 @@ class Staged(DeviceParameters):
             column_parts=across.parts,
             depth=depth,
             last_depth=ceil_div(k - (panels - 1) * depth, engine.step) * engine.step,
-            stages=self.stages,
+            stages=stages,
             a_panel=a_panel,
             b_panel=b_panel,
             panels=panels,
+            relays=relays,
         )
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target) -> Sequence[Self]:
-        engine = usable_engines(problem, target)[0]  # The tuner reaches the other as a neighbour.
+        engine = engines_for_shape(problem, target)[0]  # The tuner reaches others as neighbours.
         first, *others = cls._tilings(problem, target, engine)
         found = list(islice(first._pipelines(problem, target), 3))
         for other in others:
@@ -140,7 +154,7 @@ class Staged(DeviceParameters):
         m, n, _ = problem.triplet
         cuts_across = list(_cuts(n, engine.columns))
         best: dict[int, tuple[float, int, int, int, int]] = {}
-        warp_cost = functools.cache(functools.partial(_warp_cost, problem, engine))
+        warp_cost = functools.cache(functools.partial(_warp_cost, problem, target, engine))
         for rows, down in _cuts(m, engine.rows):
             for columns, across in cuts_across:
                 warps = down.warps * across.warps
@@ -153,6 +167,8 @@ class Staged(DeviceParameters):
                     extent += across.warps * across.fragments * engine.columns
                     cycles = warps * own + extent * problem.itemsize / 8
                     cost = down.parts * across.parts * cycles * crowding
+                    if target.platform == "hip":
+                        cost *= max(1, _HIP_WARPS / warps)
                     choice = cost, rows, columns, down.warps, across.warps
                     best[warps] = min(best.get(warps, choice), choice)
         return [cls(16, engine.name, *choice[1:], 16, 3) for choice in sorted(best.values())[:4]]
@@ -165,16 +181,25 @@ class Staged(DeviceParameters):
         if (m + n) * k * problem.itemsize <= _SMALL_STAGE_BYTES:
             whole.reverse()
         choices = (*whole, (32, 2), (16, 3), (48, 2), (16, 2), (8, 3), (8, 2), (4, 2))
+        room = target.shared_bytes
+        if target.platform == "hip":
+            choices = tuple((depth, 2) for depth in _DEPTHS[::-1])
+            warps = min(self.warps_down * self.warps_across, _HIP_WARPS)
+            room = room * warps // _HIP_RESIDENT_WARPS
         seen: set[Layout] = set()
         for depth, stages in choices:
             setting = replace(self, depth=depth, stages=stages)
             kernel = Kernel.if_fit(problem, target, setting)
-            if kernel and kernel.layout not in seen:
+            if not kernel or kernel.layout in seen:
+                continue
+            if kernel.layout.geometry["shared_bytes"] <= room or depth == _DEPTHS[0]:
                 seen.add(kernel.layout)
                 yield setting
 
 
 def _cut(size: int, fragment: int, most_extent: int, most_warps: int) -> _Cut:
+    if most_extent < fragment:
+        raise UnfitError
     total, most_fragments = ceil_div(size, fragment), most_extent // fragment
     _, in_part = split_evenly(total, most_fragments * most_warps)
     warps, fragments = split_evenly(in_part, most_fragments)
@@ -184,7 +209,7 @@ def _cut(size: int, fragment: int, most_extent: int, most_warps: int) -> _Cut:
 def _cuts(size: int, fragment: int) -> Iterator[tuple[int, _Cut]]:
     """Yield each different cut with a part of sensible size, and the extent that gives it."""
     seen = set()
-    for extent in EXTENTS:
+    for extent in (each for each in EXTENTS if each >= fragment):
         for warps in _WARP_COUNTS:
             cut = _cut(size, fragment, extent, warps)
             covered = cut.warps * cut.fragments * fragment
@@ -193,23 +218,26 @@ def _cuts(size: int, fragment: int) -> Iterator[tuple[int, _Cut]]:
                 yield extent, cut
 
 
-def _has_registers(tile: WarpTile, warps_per_scheduler: int) -> bool:
-    # Each of a multiprocessor's four schedulers has a quarter of its 65,536 registers.
-    available = min(255, 16384 // (warps_per_scheduler * 32))
-    return tile.sum_registers + 2 * tile.step_registers + _SPARE_REGISTERS <= available
+def _registers_left(target: Target, tile: WarpTile, warps_per_scheduler: int) -> int:
+    # Each of a multiprocessor's four schedulers has a quarter of its registers.
+    available = min(255, target.lane_registers(4 * warps_per_scheduler))
+    return available - tile.sum_registers - 2 * tile.step_registers - _SPARE_REGISTERS
 
 
 def _warp_cost(
-    problem: Problem, engine: Engine, down: int, across: int, warps_per_scheduler: int
+    problem: Problem,
+    target: Target,
+    engine: Engine,
+    down: int,
+    across: int,
+    warps_per_scheduler: int,
 ) -> tuple[float, float] | None:
     """Return the cycles of a warp with so many fragments and a penalty, or None if unfit."""
     tile = WarpTile(engine, down, across)
-    if not _has_registers(tile, warps_per_scheduler):
+    if _registers_left(target, tile, warps_per_scheduler) < 0:
         return None
     rows = ceil_div(tile.rows, 16) * 16 if engine.pairs_rows else tile.rows
-    arithmetic = rows * tile.columns / 32 * (4 if problem.is_complex else 1)
-    if engine.name == "fma" and engine.is_double:
-        arithmetic *= 2
+    arithmetic = rows * tile.columns / 32 * (4 if problem.is_complex else 1) * engine.slowness
     reads = (tile.rows + tile.columns) * problem.itemsize / 32
     # Big tiles leave few warps on a multiprocessor, to hide each other's waits.
     return arithmetic + reads / 2, 1 + max(0, tile.sum_registers - 64) / 256
@@ -227,8 +255,8 @@ def _panel(
     stored_pitch = k if k_along_lines else size
 
     # An odd multiple of what a warp reads from one line puts the lines it reads in different banks.
-    mma_unit = 4 if k_along_lines else 32 // itemsize
-    unit = mma_unit if engine.name == "mma" else 16 // itemsize
+    units = {"mma": 4 * itemsize if k_along_lines else 32, "fma": 16}
+    unit = units.get(engine.name, itemsize) // itemsize
     pitch = (ceil_div(kept_width, unit) | 1) * unit
     copy_bytes = next(each for each in (16, 8, 4) if stored_pitch * itemsize % each == 0)
     return Panel(

@@ -24,6 +24,7 @@ _HIP_WARPS = {
     "gfx1030": 32,
     "gfx1100": 32,
 }
+_HIP_MATRIX_CORES = ("gfx90a", "gfx942")
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,23 @@ class Target:
         return self.capability >= 80
 
     @property
+    def has_bulk_copies(self) -> bool:
+        """Whether an engine copies from global to shared memory, and signals the end."""
+        return self.capability >= 90
+
+    @property
+    def has_matrix_cores(self) -> bool:
+        """Whether AMD's float64 `mfma` instructions exist."""
+        return self.arch in _HIP_MATRIX_CORES
+
+    @property
     def has_fast_float64(self) -> bool:
         """Whether float64 arithmetic is fast enough to serve float32 blocks too."""
-        return self.capability in _CUDA_FAST_FLOAT64
+        return self.capability in _CUDA_FAST_FLOAT64 or self.has_matrix_cores
+
+    def lane_registers(self, warps: int) -> int:
+        """Return the registers for a lane, if a multiprocessor is to hold so many warps."""
+        return (131072 if self.has_matrix_cores else 65536) // (warps * self.warp)
 
 
 def gpu_target(platform: str, arch: Any) -> Target:

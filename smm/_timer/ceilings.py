@@ -11,11 +11,13 @@ from smm._core.problem import make_problem
 from smm._core.threads import run_on_threads, thread_count
 from smm._kernels.device import real_type
 from smm._kernels.engines import WarpTile, usable_engines
-from smm._kernels.rendering import render
+from smm._kernels.rendering import Source, render
+from smm._kernels.targets import Target
 from smm._timer.measuring import Method
 
 _COPIED_BYTES = 2**29
 _GPU_STEPS, _GPU_THREADS, _GPU_BLOCKS_PER_MULTIPROCESSOR = 2_000, 256, 8
+_GPU_TILE_ROWS = 32
 _CPU_STEPS, _CPU_SUMS = 5_000_000, 12
 
 
@@ -38,11 +40,16 @@ def measure_ceilings(backend: Backend, is_double: bool) -> Ceilings:
     return Ceilings(2 * _COPIED_BYTES / seconds / 1e9, flops / 1e9)
 
 
-def _gpu_peak(backend: GpuBackend, is_double: bool) -> float:
+def gpu_peak_kernel(target: Target, is_double: bool) -> tuple[WarpTile, Source]:
     problem = make_problem((1, 1, 1), "float64" if is_double else "float32")
-    tile = WarpTile(usable_engines(problem, backend.target)[0], 4, 4)
-    real = real_type(tile.engine.is_double)
-    function = backend.load(render("peak", "smm_peak", backend.target, tile=tile, real=real), "Pi")
+    engine = usable_engines(problem, target)[0]
+    tile = WarpTile(engine, _GPU_TILE_ROWS // engine.rows, _GPU_TILE_ROWS // engine.rows)
+    return tile, render("peak", "smm_peak", target, tile=tile, real=real_type(engine.is_double))
+
+
+def _gpu_peak(backend: GpuBackend, is_double: bool) -> float:
+    tile, source = gpu_peak_kernel(backend.target, is_double)
+    function = backend.load(source, "Pi")
     blocks = backend.multiprocessors * _GPU_BLOCKS_PER_MULTIPROCESSOR
     sink = backend.allocate((_GPU_THREADS,), np.float64)
 

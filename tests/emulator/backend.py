@@ -45,6 +45,17 @@ class _Launch(ctypes.Structure):
     )
 
 
+def run_kernel(name, kernel, values, blocks, threads, shared_bytes, warp, seed):
+    """Run the kernel at an address, whose arguments have the bytes in `values`."""
+    pointers = (ctypes.c_char_p * len(values))(*values)
+    sizes = (ctypes.c_size_t * len(values))(*map(len, values))
+    launch = _Launch(
+        kernel, pointers, sizes, len(values), blocks, threads, shared_bytes, warp, seed
+    )
+    if fault := runtime().emulator_run(ctypes.byref(launch)):
+        raise KernelFault(f"{name}, {fault.decode()}")
+
+
 class EmulatedBackend(GpuBackend):
     """A GPU of any architecture. Everything it starts has finished when the call returns."""
 
@@ -132,24 +143,18 @@ class _Queue:
             raise KernelFault(f"{function.name} cannot run as {blocks, threads, shared_bytes}")
         pairs = zip(arguments, function.signature, strict=True)
         values = [np.dtype(code).type(value).tobytes() for value, code in pairs]
-        launch = _Launch(
-            function.address,
-            (ctypes.c_char_p * len(values))(*values),
-            (ctypes.c_size_t * len(values))(*map(len, values)),
-            len(values), blocks, threads, shared_bytes, self.backend.target.warp, self.backend.seed,
-        )  # fmt: skip
+        warp, seed = self.backend.target.warp, self.backend.seed
         self.backend.launched.append(function.name)
-        if fault := runtime().emulator_run(ctypes.byref(launch)):
-            raise KernelFault(f"{function.name}, {fault.decode()}")
+        run_kernel(*function[:2], values, blocks, threads, shared_bytes, warp, seed)
 
     def clear(self, pointer, nbytes):
-        _memory(pointer, nbytes).fill(0)
+        memory_at(pointer, nbytes).fill(0)
 
     def hold(self, owner):
         """The launches have finished already."""
 
 
-def _memory(pointer, nbytes):
+def memory_at(pointer, nbytes):
     if nbytes and not runtime().emulator_holds(pointer, nbytes):
         raise KernelFault(f"the {nbytes} bytes at {pointer:#x} are outside every array")
     return np.frombuffer((ctypes.c_char * nbytes).from_address(pointer), np.uint8)
@@ -157,4 +162,4 @@ def _memory(pointer, nbytes):
 
 def _on_host(array):
     found = operand("array", array)
-    return _memory(found.pointer, found.nbytes).view(found.dtype).reshape(found.shape)
+    return memory_at(found.pointer, found.nbytes).view(found.dtype).reshape(found.shape)

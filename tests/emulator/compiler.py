@@ -6,8 +6,8 @@ import re
 import subprocess
 from pathlib import Path
 
+from smm._backends import cpu
 from smm._compilers import Compiler, compile_file
-from smm._core import cache
 
 PRIMITIVES = re.compile(
     r"// ---- Primitives of the platform ----.*?// ---- End of the primitives ----", re.DOTALL
@@ -20,7 +20,15 @@ _KERNEL = re.compile(
 _DESCRIBED_KERNEL = r"""extern "C" void \g<name>(\g<parameters>);
 extern "C" const emulator::Kernel \g<name>_emulated = {
     [] { emulator::call(\g<name>); }, emulator::most_threads(\g<bounds>)};
+extern "C" const auto \g<name>_argument_bytes = argument_bytes(\g<name>);
 \g<0>"""
+# What only the stand-in for HIP's runtime needs: each argument's size, and a clock for the gate.
+_FOR_HIP = """
+struct ArgumentBytes { char each[32]; };
+template <class... Arguments>
+constexpr ArgumentBytes argument_bytes(void (*)(Arguments...)) { return {sizeof(Arguments)...}; }
+inline long long wall_clock64() { static long long ticks; return ticks += 100000; }
+"""
 
 _FOLDER = Path(__file__).parent
 _COMMAND = ("g++", "-std=c++17", "-fPIC", "-shared", "-pipe")
@@ -47,7 +55,8 @@ class HostCompiler(Compiler):
     def __init__(self, flags=_KERNEL_FLAGS):
         about = subprocess.check_output([_COMMAND[0], "--version"], text=True)
         self.version = about.partition("\n")[0]
-        self._command, self._header = (*_COMMAND, *flags), (_FOLDER / "device.h").read_text()
+        self._command = (*_COMMAND, *flags)
+        self._header = (_FOLDER / "device.h").read_text() + _FOR_HIP
         self.identity = (self.version, *self._command, self._header, _DESCRIBED_KERNEL)
 
     def compile(self, source):
@@ -59,7 +68,8 @@ class HostCompiler(Compiler):
 @functools.cache
 def runtime():
     """Return the library that runs launches. Its calls keep Python's lock, so they take turns."""
-    binary = HostCompiler(_RUNTIME_FLAGS).build((_FOLDER / "runtime.cpp").read_text())
+    source = "".join((_FOLDER / name).read_text() for name in ("ordering.h", "runtime.cpp"))
+    binary = HostCompiler(_RUNTIME_FLAGS).build(source)
     library = load_library(binary, ctypes.RTLD_GLOBAL)
     library.emulator_add_array.argtypes = ctypes.c_size_t, ctypes.c_size_t
     library.emulator_remove_array.argtypes = (ctypes.c_size_t,)
@@ -70,7 +80,4 @@ def runtime():
 
 @functools.cache
 def load_library(binary, mode=ctypes.RTLD_LOCAL):
-    with cache.executable_scratch() as folder:
-        path = Path(folder, "emulated.so")
-        path.write_bytes(binary)
-        return ctypes.PyDLL(str(path), mode)
+    return cpu.load_library(binary, functools.partial(ctypes.PyDLL, mode=mode))

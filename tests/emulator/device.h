@@ -54,13 +54,15 @@ bool is_last_to_arrive(unsigned* ticket, int members, int lane);
 void commit_copies();
 void mma_8x8x4(double& c0, double& c1, double a, double b);
 void mma_16x8x4(double& c0, double& c1, double& c2, double& c3, double a0, double a1, double b);
+void mfma_16x16x4(double& c0, double& c1, double& c2, double& c3, double a, double b);
+void mfma_4x4x4(double& c, double a, double b);
 
 template <class Element>
 Element* settled(Element* pointer) {
   return pointer;
 }
 
-inline void sync_team() { shuffle(0, 0); }
+void sync_team();
 inline void set_bits(unsigned* word, unsigned bits) { *word |= bits; }
 inline int count_bits(unsigned x) {
   int count = 0;
@@ -100,4 +102,51 @@ void copy_async(SharedAddress to, const void* from, bool exists) {
 template <int PENDING>
 void await_copies() {
   emulator::finish_copies(PENDING);
+}
+
+using Lanes = unsigned long long;
+using Signal = unsigned long long;
+
+namespace emulator {
+void start_signal(Signal& signal, int count);
+void await_signal(Signal& signal, unsigned round);
+}  // namespace emulator
+
+Lanes lanes_where(bool x);
+void raise_after_copies(Signal& signal, int bytes);
+void copy_bulk(void* to, const void* from, int bytes, Signal& signal);
+
+inline int count_lanes(bool x) {
+  const Lanes lanes = lanes_where(x);
+  return count_bits(lanes) + count_bits(lanes >> 32);
+}
+inline int lowest_lane(Lanes lanes) { return __builtin_ctzll(lanes); }
+inline int take_number(int* next) { return (*next)++; }
+inline void raise_signal(Signal& signal) { raise_after_copies(signal, 0); }
+
+template <int COUNT>
+void start_signal(Signal& signal) {
+  emulator::start_signal(signal, COUNT);
+}
+
+template <int COUNT>
+void await_signal(Signal& signal, unsigned round) {
+  emulator::await_signal(signal, round);
+}
+
+inline void mma_16x8x8(double& c0, double& c1, double& c2, double& c3, double a0, double a1,
+                       double a2, double a3, double b0, double b1) {
+  mma_16x8x4(c0, c1, c2, c3, a0, a1, b0);
+  mma_16x8x4(c0, c1, c2, c3, a2, a3, b1);
+}
+
+namespace emulator {
+void start_adds(void* to, const void* from, int count, int real_bytes);
+}  // namespace emulator
+
+void await_adds();
+
+template <class Real>
+void start_adds(Real* to, const Real* from, int count, int /* lane */) {
+  emulator::start_adds(to, from, count, sizeof(Real));
 }

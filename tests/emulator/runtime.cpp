@@ -1,6 +1,7 @@
-// Runs a launch: one thread block at a time, each thread as a fiber. device.h precedes this text.
+// Runs a launch: one thread block at a time, each thread as a fiber. device.h and ordering.h
+// precede this text.
 //
-// A warp runs as far as it can, to the next barrier, before another starts. Its lanes take turns
+// A warp runs as far as it can, to the next barrier or signal, before another starts. Its lanes take turns
 // from one shuffle or mma to the next. Python holds its lock during every call, so the state here
 // can be global.
 
@@ -36,13 +37,20 @@ namespace {
 constexpr int MOST_THREADS = 1024, WIDEST_WARP = 64, WORD = 4, NOBODY = -1, SEVERAL = -2;
 constexpr Size STACK_BYTES = 128 << 10, MOST_SHARED_BYTES = 256 << 10;
 
-enum class Stop { exit, barrier, exchange };
+enum class Stop { exit, barrier, exchange, signal };
 
 struct Copy {
   char* to;
   const void* from;  // null for zeros
   int bytes;
   unsigned group;
+};
+
+// A warp's bulk adds, which happen only when they are awaited.
+struct Adds {
+  void* to;
+  const char* from;
+  int count, real_bytes;
 };
 
 struct Thread {
@@ -52,12 +60,23 @@ struct Thread {
   const void* site;  // the call at which it has stopped
   std::vector<Copy> copies;
   unsigned committed_groups;
+  Adds adds;
 };
 
 // Who has used a word of shared memory since the last barrier.
 struct Word {
   int reader = NOBODY, writer = NOBODY;
   bool awaits_copy = false;
+};
+
+// A bulk copy spoils its destination when it starts, and lands only when its round is awaited. Each
+// warp runs ahead as far as it may, so memory that is reused or read too early gives a wrong result.
+struct SignalState {
+  int count, raised;
+  long missing_bytes;
+  unsigned rounds;
+  std::vector<Copy> copies;
+  Clock gathering, released;  // by the round under way, and by those before
 };
 
 // What a lane gives to the others of its warp.
@@ -72,6 +91,9 @@ Thread threads[MOST_THREADS];
 alignas(64) char stacks[MOST_THREADS][STACK_BYTES];
 alignas(16) char shared[MOST_SHARED_BYTES];
 std::vector<Word> words;
+std::map<const Signal*, SignalState> signals;
+Ordering ordering;  // in place of `Word::reader` and `writer`, once there are signals
+long raises;
 Offer offered[WIDEST_WARP], received[WIDEST_WARP];
 jmp_buf scheduler, failure;
 char message[256];
@@ -111,7 +133,8 @@ void check_shared(Size offset, Size bytes, bool writes) {
     Word& word = words[at / WORD];
     const auto is_other = [&](int thread) { return thread != NOBODY && thread != me; };
     if (word.awaits_copy) fail("a %s at shared byte %zu, whose copy was not awaited", verb, at);
-    if (is_other(word.writer) || (writes && is_other(word.reader)))
+    if (signals.empty() ? is_other(word.writer) || (writes && is_other(word.reader))
+                        : !ordering.admit(me, at / WORD, writes))
       fail("a %s at shared byte %zu is in a race with another thread", verb, at);
     if (writes)
       word.writer = me;
@@ -195,12 +218,24 @@ void run_block() {
   for (int index = 0; index < launch.threads; ++index) {
     threads[index].has_begun = false;
     threads[index].copies.clear();
+    threads[index].adds = {};
   }
+  signals.clear();
   do {
     arrange(warp_order, (launch.threads + launch.warp - 1) / launch.warp);
-    for (int warp : warp_order) run_warp(warp * launch.warp);
+    while (!warp_order.empty()) {
+      const long raises_before = raises;
+      std::vector<int>::iterator waiting = warp_order.begin();
+      for (int warp : warp_order) {
+        run_warp(warp * launch.warp);
+        if (threads[warp * launch.warp].stop == Stop::signal) *waiting++ = warp;
+      }
+      if (waiting == warp_order.end() && raises == raises_before) fail("deadlock at a signal");
+      warp_order.erase(waiting, warp_order.end());
+    }
     check_together(0, launch.threads, "deadlock at a barrier");
     for (Word& word : words) word.reader = word.writer = NOBODY;
+    if (!signals.empty()) ordering.restart(launch.threads, words.size());
   } while (threads[0].stop == Stop::barrier);
 }
 
@@ -210,6 +245,16 @@ void multiply_row(int lane, double Offer::*a, double& c0, double& c1) {
     c0 += received[4 * row + k].*a * received[4 * column + k].b;
     c1 += received[4 * row + k].*a * received[4 * (column + 1) + k].b;
   }
+}
+
+// Returns element (i, j) of one of the products of an mfma. AMD's Matrix Instruction Calculator
+// puts A[i][k] in lane 16 k + 4 block + i, and B[k][j] in lane 16 k + 4 block + j.
+double mfma_element(int block, int i, int j) {
+  if (launch.warp != 64) fail("an mfma needs a wavefront of 64 lanes");
+  double sum = 0;
+  for (int k = 0; k < 4; ++k)
+    sum += received[16 * k + 4 * block + i].a0 * received[16 * k + 4 * block + j].b;
+  return sum;
 }
 
 }  // namespace
@@ -244,6 +289,39 @@ void finish_copies(unsigned pending) {
     copy->from ? memcpy(copy->to, copy->from, copy->bytes) : memset(copy->to, 0, copy->bytes);
   }
   thread.copies.erase(thread.copies.begin(), copy);
+}
+
+void start_adds(void* to, const void* from, int count, int real_bytes) {
+  if (exchange({}, __builtin_return_address(0))) return;
+  const int bytes = count * real_bytes;
+  if ((uintptr_t(to) - uintptr_t(from)) % 16) fail("bulk adds have unequal alignments");
+  if (offset_in(shared, from) + bytes > Size(launch.shared_bytes)) fail("adds leave shared memory");
+  check_access(to, bytes, real_bytes, true);
+  char* const source = shared + offset_in(shared, from);
+  threads[threadIdx.x].adds = {to, source, count, real_bytes};
+  mark_copy({source, nullptr, bytes}, true);
+}
+
+void start_signal(Signal& signal, int count) {
+  check_access(&signal, sizeof signal, sizeof signal, true);
+  if (signals.empty()) ordering = {}, ordering.restart(launch.threads, words.size());
+  signals[&signal] = {count};
+}
+
+void await_signal(Signal& signal, unsigned round) {
+  SignalState& state = signals.at(&signal);
+  const auto has_ended = [&] { return state.rounds > round; };
+  // The lanes decide together, since one of them may raise the signal as soon as it goes on.
+  while (lanes_where(!has_ended())) pause(Stop::signal, __builtin_return_address(0));
+  if (state.rounds > round + 1) fail("a signal has gone past round %u, which is awaited", round);
+  ordering.acquire(threadIdx.x, state.released);
+  const auto later = std::find_if(state.copies.begin(), state.copies.end(),
+                                  [&](const Copy& copy) { return copy.group > round; });
+  for (auto copy = state.copies.begin(); copy != later; ++copy) {
+    mark_copy(*copy, false);
+    memcpy(copy->to, copy->from, copy->bytes);
+  }
+  state.copies.erase(state.copies.begin(), later);
 }
 
 void read_argument(int index, int count, void* to, Size bytes) {
@@ -285,9 +363,57 @@ int shuffle(int x, int from_lane) {
   return received[from_lane & (launch.warp - 1)].x;
 }
 
+Lanes lanes_where(bool x) {
+  exchange({0, 0, 0, x}, __builtin_return_address(0));
+  Lanes lanes = 0;
+  for (int lane = 0; lane < launch.warp; ++lane) lanes |= Lanes(received[lane].x) << lane;
+  return lanes;
+}
+
+void raise_after_copies(Signal& signal, int bytes) {
+  SignalState& state = signals.at(&signal);
+  ++raises, state.missing_bytes += bytes;
+  ordering.release(threadIdx.x, state.gathering);
+  if (++state.raised < state.count) return;
+  if (state.missing_bytes) fail("a signal's copies are %ld bytes short", state.missing_bytes);
+  state.raised = 0, ++state.rounds, state.released = state.gathering;
+}
+
+void copy_bulk(void* to, const void* from, int bytes, Signal& signal) {
+  if (!bytes || (uintptr_t(to) | bytes) % 16) fail("a bulk copy of %d bytes is misaligned", bytes);
+  check_access(from, bytes, 16, false);
+  check_shared(offset_in(shared, to), bytes, true);
+  memset(to, 0xff, bytes);
+  SignalState& state = signals.at(&signal);
+  state.missing_bytes -= bytes;
+  state.copies.push_back({static_cast<char*>(to), from, bytes, state.rounds});
+  mark_copy(state.copies.back(), true);
+}
+
+template <class Real>
+void add_all(const Adds& adds) {
+  for (int i = 0; i < adds.count; ++i)
+    static_cast<Real*>(adds.to)[i] += reinterpret_cast<const Real*>(adds.from)[i];
+}
+
+void await_adds() {
+  Adds& adds = threads[threadIdx.x].adds;
+  adds.real_bytes == sizeof(float) ? add_all<float>(adds) : add_all<double>(adds);
+  for (int at = 0; at < adds.count * adds.real_bytes; at += WORD)
+    words[offset_in(shared, adds.from + at) / WORD] = {};
+  adds = {};
+  exchange({}, __builtin_return_address(0));
+}
+
 void* shared_memory() { return shared; }
 
 void sync_block() { pause(Stop::barrier, __builtin_return_address(0)); }
+
+void sync_team() {
+  const int end = threadIdx.x + 1;  // A warp's last lane arrives last.
+  if (!signals.empty() && end % launch.warp == 0) ordering.synchronize(end - launch.warp, end);
+  exchange({}, __builtin_return_address(0));
+}
 
 void commit_copies() { ++threads[threadIdx.x].committed_groups; }
 
@@ -311,6 +437,19 @@ void mma_16x8x4(double& c0, double& c1, double& c2, double& c3, double a0, doubl
   const int lane = exchange({a0, a1, b, 0}, __builtin_return_address(0));
   multiply_row(lane, &Offer::a0, c0, c1);
   multiply_row(lane, &Offer::a1, c2, c3);
+}
+
+// C[i][j] is in lane 16 (i % 4) + j, in register pair i / 4.
+void mfma_16x16x4(double& c0, double& c1, double& c2, double& c3, double a, double b) {
+  const int lane = exchange({a, 0, b, 0}, __builtin_return_address(0));
+  double* const pairs[] = {&c0, &c1, &c2, &c3};
+  for (int i = lane / 16; i < 16; i += 4) *pairs[i / 4] += mfma_element(0, i, lane % 16);
+}
+
+// C[i][j] is in lane 16 i + 4 block + j.
+void mfma_4x4x4(double& c, double a, double b) {
+  const int lane = exchange({a, 0, b, 0}, __builtin_return_address(0));
+  c += mfma_element(lane / 4 % 4, lane / 16, lane % 4);
 }
 
 // ---- GCC's kernel address sanitizer calls these before each load and store of a kernel ----

@@ -9,7 +9,7 @@
 // scratch memory, where the last warp to arrive adds them up. Tickets start, and end, at zero.
 // Launch ceil(tasks * 3 / 3) blocks of 96 threads, with 64512 bytes of shared memory.
 
-namespace smm_d_23x23x23_nn_deterministic_abe9ac_parts {
+namespace smm_d_23x23x23_nn_deterministic_ef38ae_parts {
 
 // ---- Primitives of the platform ----
 
@@ -363,7 +363,7 @@ __device__ __forceinline__ element read(const Panel& panel, int place, int k) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-smm_d_23x23x23_nn_deterministic_abe9ac(
+smm_d_23x23x23_nn_deterministic_ef38ae(
     const element* __restrict__ a, const element* __restrict__ b, element* __restrict__ c,
     const Entry* __restrict__ entries, element alpha,
     element beta, const Segment* __restrict__ segments, value* partials, unsigned* tickets,
@@ -427,4 +427,4 @@ smm_d_23x23x23_nn_deterministic_abe9ac(
     store(sums, tile, block<M * N>(c, segment.c), alpha, beta);
 }
 
-}  // namespace smm_d_23x23x23_nn_deterministic_abe9ac_parts
+}  // namespace smm_d_23x23x23_nn_deterministic_ef38ae_parts

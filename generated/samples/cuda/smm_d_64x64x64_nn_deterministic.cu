@@ -9,7 +9,7 @@
 // scratch memory, where the last warp to arrive adds them up. Tickets start, and end, at zero.
 // Launch ceil(tasks * 4 / 4) blocks of 128 threads, with 71680 bytes of shared memory.
 
-namespace smm_d_64x64x64_nn_deterministic_f1966b_parts {
+namespace smm_d_64x64x64_nn_deterministic_011129_parts {
 
 // ---- Primitives of the platform ----
 
@@ -359,7 +359,7 @@ __device__ __forceinline__ element read(const Panel& panel, int place, int k) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-smm_d_64x64x64_nn_deterministic_f1966b(
+smm_d_64x64x64_nn_deterministic_011129(
     const element* __restrict__ a, const element* __restrict__ b, element* __restrict__ c,
     const Entry* __restrict__ entries, element alpha,
     element beta, const Segment* __restrict__ segments, value* partials, unsigned* tickets,
@@ -423,4 +423,4 @@ smm_d_64x64x64_nn_deterministic_f1966b(
     store(sums, tile, block<M * N>(c, segment.c), alpha, beta);
 }
 
-}  // namespace smm_d_64x64x64_nn_deterministic_f1966b_parts
+}  // namespace smm_d_64x64x64_nn_deterministic_011129_parts

@@ -8,18 +8,19 @@
 //
 // A task is a segment of one run, and every sum has a fixed order. The parts of a long run meet in
 // scratch memory, where the last warp to arrive adds them up. Tickets start, and end, at zero.
-// Launch ceil(tasks * 2 / 2) blocks of 128 threads, with 4608 bytes of shared memory.
+// Launch ceil(tasks * 2 / 2) blocks of 128 threads, with 8192 bytes of shared memory.
 
 #ifndef __HIPCC_RTC__
 #include <hip/hip_runtime.h>
 #endif
 
-namespace smm_d_23x23x23_nn_deterministic_69e261_parts {
+namespace smm_d_23x23x23_nn_deterministic_80b29c_parts {
 
 // ---- Primitives of the platform ----
 
 __device__ __forceinline__ int shuffle(int x, int from_lane) {
-  return __shfl(x, from_lane);
+  // From a fixed lane the result lands in a scalar register, and branches on it need no mask.
+  return __builtin_constant_p(from_lane) ? __builtin_amdgcn_readlane(x, from_lane) : __shfl(x, from_lane);
 }
 
 // Returns the pointer. The compiler then keeps it whole, and adds constants to it for free, where
@@ -62,6 +63,15 @@ __device__ __forceinline__ void load_if(bool wanted, const void* from, float& x)
   if (wanted) x = *static_cast<const float*>(from);
 }
 
+// C += A B on the matrix cores. With q = lane / 16 and t = lane % 16, a lane holds A[t][q], B[q][t],
+// and C[q][t], C[q + 4][t], C[q + 8][t] and C[q + 12][t].
+__device__ __forceinline__ void mfma_16x16x4(double& c0, double& c1, double& c2, double& c3,
+                                             double a, double b) {
+  using Four = double __attribute__((ext_vector_type(4)));
+  const Four c = __builtin_amdgcn_mfma_f64_16x16x4f64(a, b, Four{c0, c1, c2, c3}, 0, 0, 0);
+  c0 = c[0], c1 = c[1], c2 = c[2], c3 = c[3];
+}
+
 // ---- End of the primitives ----
 
 using element = double;  // as stored
@@ -95,10 +105,10 @@ struct alignas(8) Segment {
   int first, end, c, slot, part, parts;
 };
 
-// A warp sums a tile of C in registers, as fragments of 8 x 8, STEP along k at a time.
-constexpr int ROW_FRAGMENTS = 3, COLUMN_FRAGMENTS = 3;
-constexpr int WARP_ROWS = 24, WARP_COLUMNS = 24, STEP = 1;
-constexpr int CELLS = 1;  // of one fragment, in one lane
+// A warp sums a tile of C in registers, as fragments of 16 x 16, STEP along k at a time.
+constexpr int ROW_FRAGMENTS = 2, COLUMN_FRAGMENTS = 2;
+constexpr int WARP_ROWS = 32, WARP_COLUMNS = 32, STEP = 4;
+constexpr int CELLS = 4;  // of one fragment, in one lane
 
 using Sums = value[ROW_FRAGMENTS][COLUMN_FRAGMENTS][CELLS];
 
@@ -121,25 +131,25 @@ __device__ __forceinline__ void clear(Sums& sums) {
   for_each_sum([&](int i, int j, int cell) { sums[i][j][cell] = value{}; });
 }
 
-// The lanes form a grid. Each owns ADJACENT columns side by side, which it can load at once.
-constexpr int LANES_DOWN = 8, LANES_ACROSS = 8, ADJACENT = 1;
-
+// The instruction is given B^T and A^T, and so sums C^T. A lane's sums then lie in the row of A
+// that it loads.
 // A place in the tile is a lane's own share plus a constant for the fragment.
-__device__ __forceinline__ int lane_row(int lane) { return lane / LANES_ACROSS; }
-__device__ __forceinline__ int lane_k(int) { return 0; }
-__device__ __forceinline__ int b_lane_column(int lane) { return lane % LANES_ACROSS * ADJACENT; }
-__device__ __forceinline__ int c_lane_column(int lane, int) { return b_lane_column(lane); }
-__device__ __forceinline__ int fragment_row(int i) { return LANES_DOWN * i; }
-__device__ __forceinline__ int fragment_column(int j) {
-  return j / ADJACENT * ADJACENT * LANES_ACROSS + j % ADJACENT;
-}
+__device__ __forceinline__ int lane_row(int lane) { return lane % 16; }
+__device__ __forceinline__ int lane_k(int lane) { return lane / 16; }
+__device__ __forceinline__ int b_lane_column(int lane) { return lane % 16; }
+__device__ __forceinline__ int c_lane_column(int lane, int cell) { return 4 * cell + lane / 16; }
+__device__ __forceinline__ int fragment_row(int i) { return 16 * i; }
+__device__ __forceinline__ int fragment_column(int j) { return 16 * j; }
 
 __device__ __forceinline__ void multiply(Sums& sums, const Fragments& f) {
-  for_each_sum([&](int i, int j, int) {
-    const value a = a_value(f.a[i]), b = b_value(f.b[j]);
-    value& sum = sums[i][j][0];
-    sum += a * b;
-  });
+#pragma unroll
+  for (int i = 0; i < ROW_FRAGMENTS; ++i)
+#pragma unroll
+    for (int j = 0; j < COLUMN_FRAGMENTS; ++j) {
+      const value a = a_value(f.a[i]), b = b_value(f.b[j]);
+      value* const sum = sums[i][j];
+      mfma_16x16x4(sum[0], sum[1], sum[2], sum[3], b, a);
+    }
 }
 
 constexpr int WARP = 64;
@@ -174,10 +184,10 @@ struct Tile {
 
   // Only fragments from the given one on can reach beyond the block's edge.
   __device__ __forceinline__ bool has_row(int i) const {
-    return i < 2 || row + lane_row(lane) < M - fragment_row(i);
+    return i < 1 || row + lane_row(lane) < M - fragment_row(i);
   }
   __device__ __forceinline__ bool has_column(int lane_column, int j) const {
-    return j < 2 || column + lane_column < N - fragment_column(j);
+    return j < 1 || column + lane_column < N - fragment_column(j);
   }
   // Calls visit(sum, its place in c, whether that place exists) for each of this lane's sums.
   template <class Visit>
@@ -255,7 +265,7 @@ __device__ __forceinline__ void store(Sums& sums, Tile tile, element* c_block, e
 
 constexpr int ROW_TILES = 1, COLUMN_TILES = 1;
 constexpr int BATCH = 1, SLICES = 2;
-constexpr int PANELS = 6, PANEL_STEPS = 4;  // along k; a panel is loaded at once
+constexpr int PANELS = 1, PANEL_STEPS = 6;  // along k; a panel is loaded at once
 
 // Loads a lane's fragments for one step, from its own first elements of A and B. A lane beyond
 // an edge keeps the zeros that it started with.
@@ -270,8 +280,8 @@ __device__ __forceinline__ void load(Fragments& f, const element* a, const eleme
             b + b_offset(k, fragment_column(j)), f.b[j]);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-smm_d_23x23x23_nn_deterministic_69e261(
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+smm_d_23x23x23_nn_deterministic_80b29c(
     const element* __restrict__ a, const element* __restrict__ b, element* __restrict__ c,
     const Entry* __restrict__ entries, element alpha,
     element beta, const Segment* __restrict__ segments, value* partials, unsigned* tickets,
@@ -313,8 +323,7 @@ smm_d_23x23x23_nn_deterministic_69e261(
         const element* b_panel = settled(block<K * N>(my_b, batch[next].b) + b_offset(first_k, 0));
 #pragma unroll
         for (int step = 0; step < PANEL_STEPS; ++step) {
-          const bool whole = step < 3;
-          if (!whole) fragments[next][step] = {};  // It holds the panel before.
+          const bool whole = step < 5;
           load(fragments[next][step], a_panel, b_panel, tile, step * STEP,
                whole || first_k + lane_k(lane) < K - step * STEP);
         }
@@ -345,4 +354,4 @@ smm_d_23x23x23_nn_deterministic_69e261(
     store(sums, tile, block<M * N>(c, segment.c), alpha, beta);
 }
 
-}  // namespace smm_d_23x23x23_nn_deterministic_69e261_parts
+}  // namespace smm_d_23x23x23_nn_deterministic_80b29c_parts
