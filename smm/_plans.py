@@ -165,13 +165,14 @@ def multiply_stack(
 
     Args:
         a, b, c: Blocks, of shapes (na, m, k), (nb, k, n) and (nc, m, n): C-contiguous NumPy or
-            CUDA arrays of one dtype, used in place.
+            GPU arrays of one dtype, used in place.
         stack: Zero-based entries (ia, ib, ic), in any order, on the host or on a GPU.
         alpha, beta: Factors. With alpha 0, a and b are not read; with beta 0, c is not.
         op_a, op_b: "N", "T" to transpose that operand's blocks, or "C" to conjugate them too.
         deterministic: False allows atomic adds, whose rounding varies from run to run.
-        device: "cpu", "cuda" or "cuda:1". By default the work runs where the arrays are.
-        stream: A CUDA stream or its handle. By default, the one that the arrays are on.
+        device: "cpu", "cuda", "hip" or a numbered GPU such as "cuda:1". By default the work runs
+            where the arrays are.
+        stream: A GPU stream or its handle. By default, the one that the arrays are on.
     """
     plan = _plan(a, b, c, stack, op_a, op_b, deterministic, device, stream)
     return plan(a, b, c, alpha=alpha, beta=beta, stream=stream)

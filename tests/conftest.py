@@ -1,5 +1,6 @@
 """Every test runs apart from the user's cache, tuning tables and settings."""
 
+import contextlib
 import importlib
 import os
 import shlex
@@ -8,6 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 from emulator import EmulatedBackend
+from emulator.compiler import HostCompiler
+from emulator.hip_runtime import StandIn
 
 import smm
 from smm._backends import devices
@@ -38,6 +41,48 @@ def cuda():
 
 
 @pytest.fixture(scope="session")
+def hip(pytestconfig):
+    """A real AMD GPU. Under `-m hip`, its absence is a failure."""
+    with contextlib.suppress(ImportError):
+        if devices._has_amd_driver():
+            importlib.import_module("torch")  # First, so that smm shares its HIP runtime.
+    try:
+        return devices.named_backend("hip")
+    except smm.DeviceError as error:
+        if pytestconfig.option.markexpr == "hip":
+            raise
+        pytest.skip(f"needs an AMD GPU: {error}")
+
+
+@pytest.fixture(scope="session")
+def _stand_in(_emulator, tmp_path_factory):
+    bindings = pytest.importorskip("hip")
+    if devices._has_amd_driver():
+        pytest.skip("a process has only one HIP runtime, and here that is the real one")
+    stand_in, prefix = StandIn(), tmp_path_factory.mktemp("rocm")
+    (prefix / "lib").mkdir()
+    stand_in.install(prefix / "lib")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROCM_PATH", str(prefix))  # hip-python looks for a library at its first call.
+        bindings.hip.hipGetDeviceCount()
+        bindings.hipblas.hipblasCreate()
+    return stand_in, {}
+
+
+@pytest.fixture
+def stand_in(_stand_in, monkeypatch):
+    """The stand-in for AMD's runtime, behind the real HIP back end."""
+    stand_in, opened = _stand_in
+    monkeypatch.setattr(devices, "_has_amd_driver", lambda: True)
+    monkeypatch.setattr(devices, "_opened", opened)
+    monkeypatch.setattr("smm._backends.hip.backend.Hiprtc", lambda arch: HostCompiler())
+    yield stand_in
+    smm.synchronize()
+    faults, stand_in.faults = stand_in.faults, []
+    assert not faults
+
+
+@pytest.fixture(scope="session")
 def _emulator():
     if not shutil.which("g++"):
         pytest.skip("needs g++")
@@ -49,6 +94,7 @@ def emulated(_emulator, monkeypatch):
     """The emulator, standing in for cuda:0 behind the public functions."""
     monkeypatch.setitem(devices._opened, "cuda:0", _emulator)
     monkeypatch.setattr(devices, "_cuda", lambda: SimpleNamespace(ordinal_of=lambda operand: 0))
+    monkeypatch.setattr(devices, "_has_amd_driver", lambda: False)
     return _emulator
 
 
@@ -57,7 +103,10 @@ def cpu():
     return devices.named_backend("cpu")
 
 
-@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+_CARDS = pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("hip", marks=pytest.mark.hip)
+
+
+@pytest.fixture(params=["cpu", "emulated", *_CARDS])
 def backend(request):
     """Each back end. The public functions work on arrays from its `upload`."""
     return request.getfixturevalue(request.param)

@@ -93,7 +93,7 @@ def test_host_and_device_arrays_do_not_mix(emulated):
     on_device = {name: emulated.upload(arguments[name]) for name in "abc"}
     with pytest.raises(ValueError, match="c is on the host but b is on a GPU"):
         smm.multiply_stack(**arguments | {"b": on_device["b"]})
-    with pytest.raises(ValueError, match="device is 'cpu', but c is on a CUDA GPU"):
+    with pytest.raises(ValueError, match="device is 'cpu', but c is on a GPU"):
         smm.multiply_stack(**arguments | on_device, device="cpu")
     plan = smm.plan_stack(*(arguments[name] for name in "abc"), [])
     with pytest.raises(ValueError, match="the plan is for the CPU"):

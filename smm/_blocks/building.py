@@ -48,7 +48,7 @@ def placed(name: str, array: Any, device: str | None) -> tuple[Backend, Operand]
         found = operand(name, array)
         common_dtype(found)
         own = backend_for(None, found)
-        if device in (None, "cuda") or chosen_backend(device) is own:
+        if device in (None, own.name.partition(":")[0]) or chosen_backend(device) is own:
             return own, found
     backend = chosen_backend(device)
     return backend, look_at(name, backend.upload(host_array(name, array)))

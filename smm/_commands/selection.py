@@ -23,7 +23,7 @@ from smm._timer.workloads import WORKLOADS
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
-_OP = click.Choice(OPS, case_sensitive=False)
+_OP, _OP_NAMES = click.Choice(OPS, case_sensitive=False), f"[{'|'.join(OPS)}]"
 _PREDICTED_SAMPLE, _LARGEST_PREDICTED = 20, 80
 
 seed_option = click.option(
@@ -49,18 +49,26 @@ _OPTIONS = (
                  help="Keep a random N of the triplets."),
     seed_option,
     dtype_option,
-    click.option("--op-a", type=_OP, help="T transposes a, and C conjugates too."),
-    click.option("--op-b", type=_OP, help="The same for b."),
+    click.option("--op-a", type=_OP, metavar=_OP_NAMES,
+                 help="T transposes a, and C conjugates too."),
+    click.option("--op-b", type=_OP, metavar=_OP_NAMES, help="The same for b."),
     click.option("--layout", type=click.Choice(LAYOUTS), default="native",
                  help="dbcsr is flat, column-major and always atomic."),
     click.option("--atomic", is_flag=True, help="Allow atomic adds; the default is deterministic."),
 )  # fmt: skip
 
 device_option = click.option(
-    "--device", metavar="D", help="cpu, cuda or cuda:1.  [default: $SMM_DEVICE, a GPU, or the CPU]"
+    "--device",
+    metavar="D",
+    help="cpu, cuda, hip, or a numbered GPU such as cuda:1.  "
+    "[default: $SMM_DEVICE, an NVIDIA GPU, or the CPU]",
 )
 workload_option = click.option(
-    "--workload", type=click.Choice(WORKLOADS), default="standard", show_default=True
+    "--workload",
+    type=click.Choice(WORKLOADS),
+    default="standard",
+    show_default=True,
+    help="The stack to time on.",
 )
 entries_option = click.option(
     "--entries",

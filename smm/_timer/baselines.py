@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from smm._backends.base import Backend
 from smm._core.errors import SmmError
 from smm._kernels.catalogue import naive_kernel
-from smm._timer.blas import Cublas, HostBlas
+from smm._timer.blas import Cublas, GpuBlas, Hipblas, HostBlas
 from smm._timer.sweep import Baseline
 from smm._timer.trials import Contender, Trial
 from smm._tuning.choice import Choice
@@ -30,7 +30,10 @@ def require(module: str, package: str, purpose: str) -> ModuleType:
         raise SmmError(f"{purpose} needs {package} ({error}): pip install {package}") from error
 
 
-def open_cublas(backend: Backend) -> Cublas:
+def open_gpu_blas(backend: Backend) -> GpuBlas:
+    """Return cuBLAS, or its counterpart on an AMD GPU."""
+    if backend.target.platform == "hip":
+        return Hipblas(backend)
     return Cublas(backend, require("cuda.pathfinder", "cuda-pathfinder", "a cuBLAS baseline"))
 
 
@@ -47,23 +50,25 @@ def _open_blas(backend: Backend) -> Opened:
     if backend.is_host:
         about = "SciPy's BLAS, a GEMM for each entry; the summation into C is inside the figure"
         return Opened(HostBlas(), about)
+    blas = open_gpu_blas(backend)
     return Opened(
-        open_cublas(backend),
-        "cuBLAS's batched GEMM; the summation into C is left out, except in the plain GEMM that "
-        "serves one entry",
+        blas,
+        f"{blas.name}'s batched GEMM; the summation into C is left out, except in the plain GEMM "
+        "that serves one entry",
     )
 
 
 def _open_torch(backend: Backend) -> Opened:
     torch = require("torch", "torch", "the torch baseline")
     if not (backend.is_host or torch.cuda.is_available()):
-        raise SmmError("this PyTorch cannot use the GPU; install a build for CUDA")
+        raise SmmError("this PyTorch cannot use the GPU; install a build for CUDA or ROCm")
     about = "gather, bmm and index_add_; the summation into C is inside the figure"
     return Opened(partial(_torch, torch), about)
 
 
 def _torch(torch: Any, trial: Trial) -> Contender:
-    tensor = partial(torch.as_tensor, device=trial.backend.name)
+    # PyTorch calls an AMD GPU "cuda" too.
+    tensor = partial(torch.as_tensor, device=trial.backend.name.replace("hip", "cuda"))
     a, b, c = map(tensor, (trial.a, trial.b, trial.c))
     ia, ib, ic = (tensor(column.astype("int64")) for column in trial.workload.stack.T)
 

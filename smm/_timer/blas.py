@@ -1,6 +1,7 @@
 """BLAS as a baseline. It is column-major, so it computes C^T += B^T A^T on smm's blocks."""
 
 import ctypes
+from abc import ABC, abstractmethod
 from ctypes import byref, c_void_p
 from itertools import pairwise
 from typing import Any
@@ -48,29 +49,27 @@ class HostBlas:
         return Contender(call)
 
 
-class Cublas:
-    """cuBLAS on the default stream. Its batched GEMM cannot add up, so it fills scratch memory."""
+class GpuBlas(ABC):
+    """A BLAS on the default stream. Its batched GEMM cannot add up, so it fills scratch memory."""
 
-    def __init__(self, backend: Any, pathfinder: Any) -> None:
-        self._backend, self._handle = backend, c_void_p()
-        try:
-            self._library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
-        except (RuntimeError, OSError) as error:
-            raise DeviceError(
-                "cuBLAS was not found; set $CUDA_HOME, or: pip install nvidia-cublas"
-            ) from error
-        self._call("cublasCreate_v2", byref(self._handle))
+    name: str
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    @abstractmethod
+    def _gemm(self, letter: str, is_batched: bool, ops: tuple[str, str], *arguments: Any) -> None:
+        """Call the GEMM for a dtype's letter, with the arguments that follow the two ops."""
 
     def gemm(self, problem: Problem, arrays: list[Any], beta: int, batch: int = 0) -> None:
         """Start c = a b + beta c, with beta 0 or 1. For a batch, the arrays hold pointers."""
         (m, n, k), (a_shape, b_shape, _) = problem.triplet, problem.block_shapes
         a, b, c = (c_void_p(array.pointer) for array in arrays)
-        name = f"cublas{BLAS_LETTERS[problem.dtype].upper()}gemm{'Batched' if batch else '_v2'}"
         factors = np.array([0, 1], problem.dtype)
-        self._call(
-            name, self._handle, OPS.index(problem.op_b), OPS.index(problem.op_a), n, m, k,
-            factors[1:].ctypes, b, b_shape[1], a, a_shape[1], factors[beta:].ctypes, c, n,
-            *([batch] if batch else []),
+        alpha_at, beta_at = (c_void_p(factors[each:].ctypes.data) for each in (1, beta))
+        self._gemm(
+            BLAS_LETTERS[problem.dtype].upper(), bool(batch), (problem.op_b, problem.op_a), n, m, k,
+            alpha_at, b, b_shape[1], a, a_shape[1], beta_at, c, n, *([batch] if batch else []),
         )  # fmt: skip
 
     def __call__(self, trial: Trial) -> Contender:
@@ -94,11 +93,47 @@ class Cublas:
 
         return Contender(lambda: self.gemm(problem, pointers, 0, len(entries)), result)
 
+
+class Cublas(GpuBlas):
+    name = "cuBLAS"
+
+    def __init__(self, backend: Any, pathfinder: Any) -> None:
+        super().__init__(backend)
+        self._handle = c_void_p()
+        try:
+            self._library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
+        except (RuntimeError, OSError) as error:
+            raise DeviceError(
+                "cuBLAS was not found; set $CUDA_HOME, or: pip install nvidia-cublas"
+            ) from error
+        self._call("cublasCreate_v2", byref(self._handle))
+
+    def _gemm(self, letter: str, is_batched: bool, ops: tuple[str, str], *arguments: Any) -> None:
+        name = f"cublas{letter}gemm{'Batched' if is_batched else '_v2'}"
+        self._call(name, self._handle, *map(OPS.index, ops), *arguments)
+
     def _call(self, name: str, *arguments: Any) -> None:
         with self._backend.current():
             status = getattr(self._library, name)(*arguments)
         if status:
             raise DeviceError(f"{name} failed with status {status}")
+
+
+class Hipblas(GpuBlas):
+    name = "hipBLAS"
+
+    def __init__(self, backend: Any) -> None:
+        from smm._backends.hip import runtime
+
+        super().__init__(backend)
+        self._runtime = runtime
+        with backend.current():
+            self._handle = runtime.call_blas("hipblasCreate")
+
+    def _gemm(self, letter: str, is_batched: bool, ops: tuple[str, str], *arguments: Any) -> None:
+        runtime, name = self._runtime, f"hipblas{letter}gemm{'Batched' * is_batched}"
+        with self._backend.current():
+            runtime.call_blas(name, self._handle, *map(runtime.blas_operation, ops), *arguments)
 
 
 def _capsule_pointer(capsule: Any) -> c_void_p:

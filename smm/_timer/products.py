@@ -16,7 +16,7 @@ from smm._blocks.matrix import BlockMatrix
 from smm._blocks.products import matmul, plan_matmul
 from smm._core.errors import SmmError, host_memory
 from smm._core.problem import Problem, Triplet, make_problem
-from smm._timer.baselines import open_cublas
+from smm._timer.baselines import open_gpu_blas
 from smm._timer.patterns import BlockPattern
 from smm._timer.product_check import HostBlocks, ProductCheck
 
@@ -106,15 +106,15 @@ def _open_scipy(backend: Backend) -> Baseline:
 
 
 def _open_dense(backend: Backend) -> Baseline:
-    cublas = None if backend.is_host else open_cublas(backend)
+    blas = None if backend.is_host else open_gpu_blas(backend)
 
     def baseline(a: BlockMatrix, b: BlockMatrix) -> Any:
         arrays = [each._values.to_dense(each.shape) for each in (a, b)]
-        if cublas is None:
+        if blas is None:
             return partial(np.matmul, *arrays), lambda product: product
         problem = Problem(Triplet(*a.shape, a.shape[0]), a.dtype.name)
         c = backend.empty(a.shape, a.dtype)
-        return partial(cublas.gemm, problem, [*arrays, c], beta=0), lambda _: backend.download(c)
+        return partial(blas.gemm, problem, [*arrays, c], beta=0), lambda _: backend.download(c)
 
     return baseline
 
