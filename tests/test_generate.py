@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 from cases import compiler_or_skip
 
 import smm
-from smm._compilers import Nvcc, find_target
+from smm._compilers import CCompiler, Nvcc, find_target
 from smm._core.errors import CompileError
 
 SAMPLES = Path(__file__).parents[1] / "generated" / "samples"
@@ -87,3 +88,33 @@ def test_the_manifest_lists_the_kernels_of_every_run_and_replaces_no_other_file(
     (tmp_path / "manifest.json").write_text('{"name": "mine"}')
     assert command("generate", "5x5x5 --out .")[0] == 255
     assert manifest(tmp_path) == {"name": "mine"}
+
+
+def test_a_source_that_is_replaced_takes_its_binary_along(command, tmp_path):
+    assert command("generate", "5x5x5 6x6x6 --target c --compile --out .")[0] == 0
+    assert command("generate", "5x5x5 --target c --out .")[0] == 0
+    kept = "smm_d_6x6x6_nn_deterministic.so"
+    assert [kernel.get("binary") for kernel in manifest(tmp_path)["kernels"]] == [None, kept]
+    assert [path.name for path in tmp_path.glob("*.so")] == [kept]
+
+
+def test_after_a_failed_compilation_the_manifest_describes_the_files(
+    command, tmp_path, monkeypatch
+):
+    assert command("generate", "5x5x5 --target c --out .")[0] == 0
+    earlier, later_one_began = tmp_path / "smm_d_5x5x5_nn_deterministic.c", threading.Event()
+    earlier.write_text("earlier")
+
+    def refuse_the_first(compiler, source):
+        if "smm_d_5x5x5" in source:
+            later_one_began.wait(60)
+            raise CompileError("refused")
+        later_one_began.set()
+        return b"binary"
+
+    monkeypatch.setattr(CCompiler, "compile", refuse_the_first)
+    monkeypatch.setattr("smm._commands.generate.core_count", lambda: 2)
+    assert command("generate", "5x5x5 6x6x6 --target c --compile --out .")[0] == 255
+    assert earlier.read_text() == "earlier"
+    listed = [(kernel["m"], "binary" in kernel) for kernel in manifest(tmp_path)["kernels"]]
+    assert listed == [(5, False), (6, True)]

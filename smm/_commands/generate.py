@@ -1,5 +1,6 @@
-"""smm-generate: kernel source files, and a manifest of how to launch them."""
+"""smm-generate: kernel source files, and a manifest of how to launch them, or a whole library."""
 
+import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from smm._commands.running import Command, check_outputs, show_progress, write_output
 from smm._commands.selection import Selection, selection_options
@@ -18,11 +20,14 @@ from smm._core.threads import core_count
 from smm._core.version import __version__
 from smm._kernels.catalogue import to_settings
 from smm._kernels.rendering import kernel_stem, render_kernel
-from smm._kernels.targets import PLATFORMS, SUFFIXES
+from smm._kernels.targets import PLATFORMS, SUFFIXES, Target
+from smm._library.project import BUILD_FILE, check_folder, write_project
 from smm._sources import choose_offline
 from smm._tuning.choice import Choice
 
 MANIFEST, FORMAT, VERSION = "manifest.json", "smm-manifest", 1
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 @click.command("smm-generate", cls=Command)
@@ -31,44 +36,86 @@ MANIFEST, FORMAT, VERSION = "manifest.json", "smm-manifest", 1
     "--target", "platform", type=click.Choice(PLATFORMS), default="cuda", show_default=True
 )
 @click.option("--arch", metavar="A", help="[default: sm_90, gfx90a or native]")
-@click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    default="generated",
-    show_default=True,
-)
+@click.option("--out", type=_FOLDER, default="generated", show_default=True)
 @click.option("--compile", "compiles", is_flag=True, help="Also build each file. Needs no GPU.")
+@click.option("--library", type=_FOLDER, help="Write a CMake project for C and Fortran instead.")
 @click.version_option(__version__)
-def main(selection: Selection, platform: str, arch: str | None, out: Path, compiles: bool) -> int:
-    """Write one self-contained source file for each triplet, and a manifest."""
+def main(
+    selection: Selection,
+    platform: str,
+    arch: str | None,
+    out: Path,
+    compiles: bool,
+    library: Path | None,
+) -> int:
+    """Write one self-contained source file for each triplet, and a manifest.
+
+    With --library, write a CMake project instead, which has DBCSR's layout and entry points.
+    """
     target = find_target(platform, arch)
+    if library is None:
+        _write_kernels(selection, target, out, compiles)
+    elif compiles or _was_given("out"):
+        raise click.UsageError(
+            "--library names its own folder, and CMake builds it; leave out --out and --compile"
+        )
+    else:
+        _write_library(selection, target, library)
+    return 0
+
+
+def _was_given(option: str) -> bool:
+    return click.get_current_context().get_parameter_source(option) != ParameterSource.DEFAULT
+
+
+def _write_library(selection: Selection, target: Target, folder: Path) -> None:
+    if not _was_given("layout"):
+        selection = dataclasses.replace(selection, layout="dbcsr")
+    problems = list(dict.fromkeys(case.problem for case in selection.cases()))
+    if not all(problem.dbcsr for problem in problems):
+        raise SmmValueError(
+            "a library has DBCSR's layout, but native was asked for; leave that out"
+        )
+    check_outputs([folder / BUILD_FILE], selection.files)
+    check_folder(folder)
+    with show_progress(len(problems)) as progress:
+        write_project(folder, problems, target, write_output, progress.advance)
+    click.echo(
+        f"Wrote a library of {len(problems)} shapes for {target.arch}; see {folder / BUILD_FILE}"
+    )
+
+
+def _write_kernels(selection: Selection, target: Target, out: Path, compiles: bool) -> None:
     problems = dict.fromkeys(case.problem for case in selection.cases())
     compiler = compiler_for(target) if compiles else None
     check_outputs([out / MANIFEST], selection.files)
     kernels = _earlier_kernels(out / MANIFEST)
+    written: dict[Problem, dict[str, Any]] = {}
 
-    def generate(problem: Problem) -> dict[str, Any]:
+    def generate(problem: Problem) -> None:
+        """Replace a kernel's files only once it has compiled, so that they stay a pair."""
         choice = choose_offline(problem, target)
-        source, path = render_kernel(choice.kernel), out / kernel_stem(problem)
-        entry = _describe(choice, source.name, path.name + SUFFIXES[platform])
-        write_output(out / entry["file"], source.text)
+        source, stem = render_kernel(choice.kernel), kernel_stem(problem)
+        entry = _describe(choice, source.name, stem + SUFFIXES[target.platform])
         if compiler:
             # Not from the cache, whose binaries may hold other kernels too.
-            write_output(path.with_suffix(compiler.suffix), compiler.compile(source.text))
-            entry["binary"] = path.name + compiler.suffix
-        return entry
+            entry["binary"] = stem + compiler.suffix
+            write_output(out / entry["binary"], compiler.compile(source.text))
+        elif stale := kernels.get(entry["file"], {}).get("binary"):
+            (out / Path(str(stale)).name).unlink(missing_ok=True)
+        write_output(out / entry["file"], source.text)
+        written[problem] = entry
 
     try:
         with show_progress(len(problems)) as progress, ThreadPoolExecutor(core_count()) as threads:
-            for entry in threads.map(generate, problems):
-                kernels[entry["file"]] = entry
+            for _ in threads.map(generate, problems):
                 progress.advance()
     finally:
+        kernels |= {written[each]["file"]: written[each] for each in problems if each in written}
         manifest = {"format": FORMAT, "version": VERSION, "kernels": list(kernels.values())}
         write_output(out / MANIFEST, json.dumps(manifest, indent=1) + "\n")
     done = "Wrote and compiled" if compiles else "Wrote"
     click.echo(f"{done} {len(problems)} kernels for {target.arch}; see {out / MANIFEST}")
-    return 0
 
 
 def _earlier_kernels(path: Path) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The CMake project of `smm-generate --library`, for callers in C and Fortran."""

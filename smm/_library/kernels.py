@@ -1,0 +1,143 @@
+"""The library's kernels: one for each listed shape, and general ones that take any shape."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from smm._core.problem import Problem, Triplet, dbcsr_problem
+from smm._kernels.device import DeviceLayout, DeviceParameters
+from smm._kernels.direct import Direct
+from smm._kernels.engines import WarpTile, engines_for_shape
+from smm._kernels.family import Layout, Parameters
+from smm._kernels.host import HostLayout
+from smm._kernels.rendering import Source, render, render_kernel
+from smm._kernels.targets import Target
+from smm._kernels.transposition import GPU_GROUP_BYTES, GPU_THREADS
+from smm._library.interface import TYPES, ElementType
+from smm._sources import choose_offline
+
+DBCSR_MAX_KERNEL_DIM = 80
+"""DBCSR leaves B untransposed if n or k is larger."""
+
+_GPU_TILES = (8, 16, 24, 32)
+_GPU_SUM_REGISTERS, _GPU_PANEL_REGISTERS, _GPU_PANEL_STEPS = 72, 64, 4
+_GPU_CHUNK, _GPU_WARPS = 4, 4
+_CPU_TILE_COLUMNS = 64
+
+
+@dataclass(frozen=True)
+class StackKernel:
+    """A row of the library's table."""
+
+    name: str
+    type: ElementType
+    triplet: Triplet
+    numbers: tuple[int, ...]
+    """The last fields of `struct Kernel`."""
+    plain_b: bool = False
+    origin: str = "general"
+
+    @property
+    def order(self) -> tuple[int, Triplet, bool]:
+        return TYPES.index(self.type), self.triplet, self.plain_b
+
+
+def with_plain_b(problem: Problem) -> list[Problem]:
+    """Return a problem, and its twin for an untransposed B if DBCSR would call that."""
+    _, n, k = problem.users_triplet
+    return [problem, replace(problem, op_a="N")] if max(n, k) > DBCSR_MAX_KERNEL_DIM else [problem]
+
+
+def listed_kernel(problem: Problem, target: Target) -> tuple[StackKernel, str]:
+    """Return the kernel that `smm.dbcsr.process` would choose, and its source."""
+    choice, plain_b = choose_offline(problem, target), problem.op_a == "N"
+    source = render_kernel(choice.kernel)
+    name = source.name + ("_plain_b" if plain_b else "")
+    (element,) = (each for each in TYPES if each.dtype == problem.dtype)
+    numbers = _numbers(choice.kernel.layout, choice.kernel.parameters)
+    row = StackKernel(name, element, problem.users_triplet, numbers, plain_b, choice.source)
+    return row, _with_entry(Source(name, source.text.replace(source.name, name)), target)
+
+
+def general_kernels(target: Target) -> list[tuple[StackKernel, str]]:
+    """Return the kernels for unlisted shapes, by type, and their sources."""
+    if target.platform == "c":
+        return [_general_for_cpu(element, target) for element in TYPES]
+    return [each for element in TYPES for each in _general_for_gpu(element, target)]
+
+
+def _general_for_cpu(element: ElementType, target: Target) -> tuple[StackKernel, str]:
+    name, vectors = f"smm_general_{element.dtype}", 4 if target.vector_registers > 16 else 2
+    columns_of_sums = _CPU_TILE_COLUMNS * element.itemsize // element.real_bytes
+    workspace_bytes = columns_of_sums * vectors * target.vector_bytes
+    values = {"type": element, "vectors": vectors, "tile_columns": _CPU_TILE_COLUMNS}
+    source = render("library/cpu_general", name, target, **values)
+    return StackKernel(name, element, Triplet(0, 0, 0), (workspace_bytes,)), source.text
+
+
+def _general_for_gpu(element: ElementType, target: Target) -> Iterable[tuple[StackKernel, str]]:
+    """Yield a kernel for each size of tile, laid out as a direct kernel for one such tile."""
+    for side in _GPU_TILES:
+        square = dbcsr_problem(Triplet(side, side, 1), element.dtype)
+        engine = engines_for_shape(square, target)[0]
+        tile = WarpTile(engine, side // engine.rows, side // engine.columns)
+        if (tile.rows, tile.columns) != (side, side) or tile.sum_registers > _GPU_SUM_REGISTERS:
+            continue
+        steps = max(1, min(_GPU_PANEL_STEPS, _GPU_PANEL_REGISTERS // tile.step_registers))
+        problem = dbcsr_problem(Triplet(side, side, steps * engine.step), element.dtype)
+        parameters = Direct(
+            _GPU_CHUNK, engine.name, side, side, problem.triplet.k, 1, 1, _GPU_WARPS
+        )
+        layout, name = parameters.layout(problem, target), f"smm_general_{element.dtype}_{side}"
+        # It adds to c from its registers, and so needs no outbox.
+        primitives = tuple(each for each in layout.primitives if each not in ("shared", "adds"))
+        layout = replace(layout, shared_bytes=0, outbox_bytes=0, primitives=primitives)
+        source = render("library/gpu_general", name, target, problem=problem, layout=layout)
+        row = StackKernel(name, element, Triplet(side, side, 0), _numbers(layout, parameters))
+        yield row, _with_entry(source, target)
+
+
+@dataclass(frozen=True)
+class GpuHelpers:
+    """The kernels for transposes and norms, and the numbers that their launches need."""
+
+    target: Target
+    transpose_threads = GPU_THREADS
+    group_bytes = GPU_GROUP_BYTES
+    shared_bytes = 64 * 1024
+    """Every supported GPU has so much, and it holds DBCSR's largest transposed float64 block."""
+    scratch_bytes = 16 * 2**20
+    norm_threads = 64
+
+    @property
+    def names(self) -> list[str]:
+        return [source.name for source in self._sources()]
+
+    @property
+    def texts(self) -> list[str]:
+        return [_with_entry(source, self.target) for source in self._sources()]
+
+    def _sources(self) -> Iterable[Source]:
+        yield render("library/gpu_norms", "smm_norms", self.target, threads=self.norm_threads)
+        for itemsize in sorted({element.itemsize for element in TYPES}):
+            for is_large in (False, True):
+                name = f"smm_transpose_b{8 * itemsize}{'_large' if is_large else ''}"
+                values: dict[str, Any] = {"itemsize": itemsize, "is_large": is_large}
+                yield render(
+                    "library/gpu_transpose", name, self.target, threads=GPU_THREADS, **values
+                )
+
+
+def _numbers(layout: Layout, parameters: Parameters) -> tuple[int, ...]:
+    if isinstance(layout, HostLayout):
+        return (layout.workspace_bytes,)
+    assert isinstance(layout, DeviceLayout)
+    assert isinstance(parameters, DeviceParameters)
+    block = layout.threads, layout.warps, layout.shared_bytes
+    return *block, layout.tiles, layout.slices, parameters.chunk
+
+
+def _with_entry(source: Source, target: Target) -> str:
+    """Return a kernel's text, followed by the function through which the library reaches it."""
+    template = "library/cpu_listed" if target.platform == "c" else "library/gpu_address"
+    return render(template, source.name, target, text=source.text).text

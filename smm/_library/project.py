@@ -1,0 +1,124 @@
+"""The files of the CMake project."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from smm._core.errors import SmmValueError
+from smm._core.files import read_text
+from smm._core.limits import MAX_DIMENSION, MAX_ENTRIES
+from smm._core.problem import Problem, Triplet
+from smm._core.version import __version__
+from smm._kernels.host import CACHE_LINE
+from smm._kernels.rendering import render
+from smm._kernels.targets import SUFFIXES, Target
+from smm._library import interface
+from smm._library.kernels import (
+    GpuHelpers,
+    StackKernel,
+    general_kernels,
+    listed_kernel,
+    with_plain_b,
+)
+
+BUILD_FILE = "CMakeLists.txt"
+
+_MARK = f"# smm-library, version {interface.VERSION}"
+_GPU_KERNELS_IN_A_FILE = 8  # A GPU's compiler takes longer to start than to compile a kernel.
+_VARYING_FILE = re.compile(r"(kernels/(listed|general|helpers)_[0-9]+|src/[cg]pu)\.(c|cu|hip)")
+_SHARED_FILES = (
+    *("include/smm.h", "include/smm_dbcsr.h", "include/smm.f90"),
+    *("src/internal.h", "src/smm.c", "src/dbcsr.c", "src/table.c"),
+    *("examples/example.c", "examples/example.f90"),
+)
+_LARGEST_EXAMPLE = 128
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse a folder in which the project would replace files that smm did not write."""
+    if not folder.is_dir() or not any(folder.iterdir()):
+        return
+    build_file = folder / BUILD_FILE
+    if not build_file.is_file() or read_text(build_file).partition("\n")[0] != _MARK:
+        raise SmmValueError(
+            f"{folder} is not empty, and holds no library of this smm; name a new folder"
+        )
+
+
+def write_project(
+    folder: Path,
+    problems: Sequence[Problem],
+    target: Target,
+    write: Callable[[Path, str], None],
+    advance: Callable[[], None],
+) -> None:
+    """Write the project for problems in DBCSR's layout, and call `advance` after each."""
+    # Until the last line, the folder is marked as smm's but does not build.
+    write(folder / BUILD_FILE, f'{_MARK}\nmessage(FATAL_ERROR "smm-generate did not finish")\n')
+    listed: list[StackKernel] = []
+    sources: list[str] = []
+
+    def listed_texts() -> Iterator[str]:
+        for problem in problems:
+            for variant in with_plain_b(problem):
+                row, text = listed_kernel(variant, target)
+                listed.append(row)
+                yield text
+            advance()
+
+    def write_kernels(stem: str, texts: Iterable[str]) -> None:
+        size, rest = 1 if target.platform == "c" else _GPU_KERNELS_IN_A_FILE, iter(texts)
+        for number in itertools.count():
+            if not (bundle := list(itertools.islice(rest, size))):
+                break
+            sources.append(f"kernels/{stem}_{number}{SUFFIXES[target.platform]}")
+            write(folder / sources[-1], "\n".join(bundle))
+
+    general = general_kernels(target)
+    write_kernels("general", (text for _, text in general))
+    write_kernels("listed", listed_texts())
+    values = _values(target, listed, [row for row, _ in general])
+    if target.platform != "c":
+        write_kernels("helpers", values["helpers"].texts)
+
+    device = "cpu" if target.platform == "c" else "gpu"
+    templates = {path: Path(path).name for path in _SHARED_FILES}
+    templates[f"src/{device}{SUFFIXES[target.platform]}"] = device
+    sources += [path for path in templates if path.startswith("src/")]
+    for path, template in {**templates, BUILD_FILE: BUILD_FILE}.items():
+        text = render(f"library/{template}", "smm", target, sources=sources, **values).text
+        write(folder / path, text)
+
+    for stale in {str(file.relative_to(folder)) for file in folder.glob("*/*")} - {*sources}:
+        if _VARYING_FILE.fullmatch(stale):
+            (folder / stale).unlink()
+
+
+def _values(
+    target: Target, listed: list[StackKernel], general: list[StackKernel]
+) -> dict[str, Any]:
+    """Return what the templates substitute."""
+    types, on_host = interface.TYPES, target.platform == "c"
+    examples = (
+        row.triplet
+        for row in listed
+        if row.type.dtype == "float64" and max(row.triplet) <= _LARGEST_EXAMPLE
+    )
+    return {
+        "mark": _MARK,
+        "version": __version__,
+        "release": ".".join(re.findall(r"[0-9]+", __version__)[:3]),
+        "interface": interface.VERSION,
+        "types": types,
+        "statuses": interface.STATUSES,
+        "alignments": [each.real_bytes if on_host else each.itemsize for each in types],
+        "max_dimension": MAX_DIMENSION,
+        "max_entries": MAX_ENTRIES,
+        "cache_line": CACHE_LINE,
+        "listed": sorted(listed, key=lambda row: row.order),
+        "general": general,
+        "helpers": GpuHelpers(target),
+        "example": next(examples, Triplet(23, 23, 23)),
+    }
