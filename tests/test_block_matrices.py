@@ -67,6 +67,14 @@ def test_any_product(backend, rows, inner, columns, dtype, density, seed):
     assert_equals(C, alpha * a @ b + 2 * c, sum(inner))
 
 
+@pytest.mark.parametrize("inner", [[], [3]])
+@pytest.mark.parametrize("eps", [0, 1e-3])
+def test_a_kept_pattern_survives_empty_factors(backend, inner, eps):
+    (A, _), (B, _) = (matrix(backend, *each, density=0) for each in ((FEW, inner), (inner, FEW)))
+    C, c = matrix(backend, FEW, FEW)
+    assert_equals(smm.matmul(A, B, beta=2, out=C, eps=eps, keep_pattern=True), 2 * c)
+
+
 @seeded(25)
 @given(axes, axes, st.sampled_from(DTYPES), densities, seeds)
 def test_any_elementwise_operation(backend, rows, columns, dtype, density, seed):

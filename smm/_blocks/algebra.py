@@ -4,11 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from smm._backends.teams import zeros
 from smm._blocks.axis import Axis
 from smm._blocks.numeric import Multiplier
 from smm._blocks.pattern import Pattern
-from smm._blocks.schedule import Schedule
 from smm._blocks.symbolic import Factors, filtered_pattern, product_pattern, union_pattern
 from smm._blocks.values import Values, combine
 from smm._core.arrays import Operand
@@ -23,9 +21,8 @@ def prepare_product(
     factors = Factors(a.pattern, b.pattern)
     if cut > 0:
         factors = factors._replace(a_norms=a.norms, b_norms=b.norms, cut=cut)
-    a.pattern.rows_by_locality()  # First, so that the result inherits it.
     result = product_pattern(factors) if pattern is None else pattern
-    return Multiplier(Schedule(factors, result, a.dtype.itemsize, keep=keep), a.dtype)
+    return Multiplier(factors, result, a.dtype, keep)
 
 
 def zero_product(a: Values, b: Values, pattern: Pattern | None = None) -> Values:
@@ -33,7 +30,7 @@ def zero_product(a: Values, b: Values, pattern: Pattern | None = None) -> Values
     backend, none = a.pattern.backend, np.empty(0, np.int32)
     if pattern is None:
         pattern = Pattern.from_host(backend, a.pattern.rows, b.pattern.columns, none, none)
-    return Values(pattern, zeros(backend, (pattern.elements,), a.dtype))
+    return Values.zeros(pattern, a.dtype)
 
 
 def add(x: Values, beta: complex, y: Values) -> Values:

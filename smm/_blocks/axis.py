@@ -1,5 +1,6 @@
 """The sizes of a matrix's block rows, or of its block columns."""
 
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from smm._backends.devices import on_host
 from smm._core.errors import SmmValueError
 from smm._core.limits import MAX_DIMENSION, MAX_INDEX
 from smm._core.stacks import as_integers, check_stack_form
+
+_KEPT_LINEUPS = 4
 
 
 class Axis:
@@ -23,9 +26,15 @@ class Axis:
         self.distinct: list[int] = np.flatnonzero(np.bincount(self.sizes)).tolist()
         self.device_sizes = backend.upload(self.sizes)
         self.device_starts = backend.upload(self.starts)
+        self.lineups: deque[Any] = deque(maxlen=_KEPT_LINEUPS)
+        """The latest orders in which it was cut into tiles."""
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    @property
+    def mean_size(self) -> float:
+        return self.extent / len(self)
 
     def matches(self, other: "Axis") -> bool:
         return self is other or np.array_equal(self.sizes, other.sizes)

@@ -1,87 +1,41 @@
-"""The numeric phase: each block of the result has one owner, which sums its products and stores."""
+"""The numeric phase, in tiles where that pays, and otherwise block by block."""
 
 from typing import Any
 
 import numpy as np
 
-from smm._backends.gpu import GpuBackend
-from smm._backends.teams import Teams, pointer_of, zeros
-from smm._blocks.schedule import TASK_WORDS, Batch, Schedule, Share
+from smm._blocks.blockwise import BlockwiseProduct
+from smm._blocks.pattern import Pattern
+from smm._blocks.schedule import Schedule
+from smm._blocks.symbolic import Factors
+from smm._blocks.tiled import TiledProduct
+from smm._blocks.tiling import choose_tiling
 from smm._blocks.values import Values
-from smm._kernels.blocks import Sizes, cpu_block_source, gpu_block_kernel, size_classes
-from smm._kernels.family import ceil_div
-
-_WARPS_PER_MULTIPROCESSOR = 64
+from smm._core.errors import SmmValueError
+from smm._core.limits import MAX_FACTOR_ELEMENTS
 
 
 class Multiplier:
-    """The compiled kernels for one schedule and dtype."""
+    """All that a product needs but the values. With `keep` it is meant for many calls."""
 
-    def __init__(self, schedule: Schedule, dtype: np.dtype[Any]) -> None:
-        self.schedule, self._dtype, backend = schedule, dtype, schedule.result.backend
-        self._inner = schedule.factors.a.columns
-        self._kernels: dict[Sizes, Any] = {}
-        if not schedule.product_count:
-            return
-        if not isinstance(backend, GpuBackend):
-            self._source = cpu_block_source(backend.target, dtype.name)
-            return
-        columns, inner = (
-            size_classes(schedule.result.columns.distinct),
-            size_classes(self._inner.distinct),
+    def __init__(self, factors: Factors, result: Pattern, dtype: np.dtype[Any], keep: bool) -> None:
+        for name, pattern in (("A", factors.a), ("B", factors.b)):
+            if pattern.elements > MAX_FACTOR_ELEMENTS:
+                raise SmmValueError(
+                    f"{name} stores {pattern.elements:,} elements, above the limit of "
+                    f"{MAX_FACTOR_ELEMENTS:,} for a product; filter it, or split it"
+                )
+        self.factors, self._result = factors, result
+        tiling = choose_tiling(factors, result, dtype) if len(result) else None
+        self._product: TiledProduct | BlockwiseProduct = (
+            TiledProduct(factors, result, tiling, keep) if tiling else self._by_blocks(dtype, keep)
         )
-        depths = Sizes(inner[0].least, inner[-1].most)
-        kernels = {
-            rows: gpu_block_kernel(backend.target, dtype.name, rows, columns, depths)
-            for rows in schedule.row_classes
-        }
-        backend.compile_ahead([source for _, source in kernels.values()])
-        for rows, (kernel, source) in kernels.items():
-            self._kernels[rows] = kernel, backend.load(source, f"PPPPPP{dtype.char}iii")
+        result.inherit_orders(factors.a, factors.b)
 
     def __call__(self, a: Values, b: Values, alpha: complex) -> Values:
-        pattern = self.schedule.result
-        if not self.schedule.product_count:
-            return Values(pattern, zeros(pattern.backend, (pattern.elements,), self._dtype))
-        c = Values.empty(pattern, self._dtype)
-        if self._kernels:
-            a = a.moved(a.pattern, a.pattern.offsets, transposes=True)
-        for batch in self.schedule.batches():
-            if self._kernels:
-                for share in batch.shares:
-                    self._launch(batch, share, a, b, c, alpha)
-            else:
-                self._run_on_threads(batch, a, b, c, alpha)
-            del batch  # Before the next one is built.
-        return c
+        # The zeros in a tile would spread an inf or a NaN to blocks that it does not belong to.
+        return self._product(a, b, alpha) or self._by_blocks(a.dtype, False)(a, b, alpha)
 
-    def _run_on_threads(
-        self, batch: Batch, a: Values, b: Values, c: Values, alpha: complex
-    ) -> None:
-        depth = self._inner.distinct[-1]
-        work = batch.product_count * depth * c.pattern.elements // len(c.pattern) // 8
-        Teams(c.pattern.backend, len(batch.tasks), work).run_source(
-            self._source, batch.tasks, batch.products, batch.depths, depth, a.data, b.data, c.data,
-            float(alpha.real), float(alpha.imag),
-        )  # fmt: skip
-
-    def _launch(
-        self, batch: Batch, share: Share, a: Values, b: Values, c: Values, alpha: complex
-    ) -> None:
-        backend, columns = c.pattern.backend, c.pattern.columns
-        assert isinstance(backend, GpuBackend)
-        kernel, function = self._kernels[share.rows]
-        warps = backend.multiprocessors * _WARPS_PER_MULTIPROCESSOR
-        # Few large blocks are shared by several warps; among many, one warp takes all its tiles.
-        tiles = kernel.tiles(share.tallest, columns.distinct[-1])
-        parts = min(tiles, ceil_div(4 * warps, share.tasks))
-        span = min(kernel.pace.span, ceil_div(share.tasks, 4 * warps))
-        blocks = ceil_div(share.tasks, kernel.pace.warps * span) * parts
-        arrays = map(pointer_of, (batch.products, batch.depths, a.data, b.data, c.data))
-        factor = complex(alpha) if self._dtype.kind == "c" else float(alpha.real)
-        with backend.queue(None) as queue:
-            queue.launch(
-                function, blocks, kernel.pace.warps * backend.target.warp, 0,
-                batch.tasks.pointer + share.first * 8 * TASK_WORDS, *arrays, factor,
-                share.tasks, span, parts,
-            )  # fmt: skip
+    def _by_blocks(self, dtype: np.dtype[Any], keep: bool) -> BlockwiseProduct:
+        schedule = Schedule(self.factors, self._result, dtype.itemsize, keep=keep)
+        return BlockwiseProduct(schedule, dtype)

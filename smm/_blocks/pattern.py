@@ -1,21 +1,16 @@
 """Which blocks a matrix has, in block CSR with sorted columns, and where their elements lie."""
 
-import ctypes
-import functools
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from smm._backends.base import Backend
-from smm._backends.cpu import CpuBackend
-from smm._backends.devices import named_backend
 from smm._backends.teams import Teams
 from smm._blocks.axis import Axis, check_block_count, starts_of
-from smm._kernels.rendering import render
-
-_LOCALITY_GROUP = 16
+from smm._blocks.locality import Lines, walk
 
 
 @dataclass(eq=False)
@@ -33,6 +28,9 @@ class Pattern:
     offsets: Any
     """Of each block's first element. Blocks are row-major, and follow each other without gaps."""
     row_order: NDArray[np.int32] | None = None
+    column_order: NDArray[np.int32] | None = None
+    strips: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """The ways in which it has been cut for products on a GPU."""
     _host_indices: NDArray[np.int32] | None = field(default=None, repr=False)
     _transposed: tuple["Pattern", Any] | None = field(default=None, repr=False)
 
@@ -53,6 +51,11 @@ class Pattern:
     def __len__(self) -> int:
         return int(self.host_indptr[-1])
 
+    @cached_property
+    def filled_rows(self) -> int:
+        """The rows that have blocks, or 1. A rank's share of a matrix has few."""
+        return max(int(np.count_nonzero(np.diff(self.host_indptr))), 1)
+
     @property
     def host_indices(self) -> NDArray[np.int32]:
         if self._host_indices is None:
@@ -62,6 +65,12 @@ class Pattern:
     @property
     def host_block_rows(self) -> NDArray[np.int32]:
         return np.repeat(np.arange(len(self.rows), dtype=np.int32), np.diff(self.host_indptr))
+
+    @property
+    def host_offsets(self) -> NDArray[np.int64]:
+        """Where each block's elements start, and where the last one's end."""
+        heights = self.rows.sizes[self.host_block_rows]
+        return starts_of(heights * self.columns.sizes[self.host_indices])
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -91,37 +100,43 @@ class Pattern:
             order = np.argsort(self.host_indices, kind="stable")
             blocks = self.host_indices[order], self.host_block_rows[order]
             other = Pattern.from_host(self.backend, self.columns, self.rows, *blocks)
+            other.row_order, other.column_order = self.column_order, self.row_order
             self._transposed = other, other.offsets_in_order(order)
         return self._transposed
 
     def offsets_in_order(self, order: NDArray[Any]) -> Any:
         """Return the blocks' offsets on the device, with that of block i at place `order[i]`."""
-        sizes = self.rows.sizes[self.host_block_rows] * self.columns.sizes[self.host_indices]
         offsets = np.empty(len(self), np.int64)
-        offsets[order] = starts_of(sizes)[:-1]
+        offsets[order] = self.host_offsets[:-1]
         return self.backend.upload(offsets)
 
     def rows_by_locality(self) -> NDArray[np.int32]:
         """Return the rows in an order in which neighbours share many columns."""
         if self.row_order is None:
-            from scipy import sparse
-
-            shape, count = (len(self.rows), len(self.columns)), len(self.rows)
-            present = np.ones(len(self), bool), self.host_indices, self.host_indptr
-            by_column = sparse.csr_array(present, shape).tocsc()
-            shared, met, order = np.zeros((3, count), np.int32)
-            arrays = (
-                *(self.host_indptr, self.host_indices),
-                *(by_column.indptr.astype(np.int64), by_column.indices.astype(np.int32)),
-                *(shared, met, order),
-            )
-            _locality_kernel()(ctypes.c_int(count), *(array.ctypes for array in arrays))
-            self.row_order = order.copy()
+            self._find_order(of_rows=True)
+        assert self.row_order is not None
         return self.row_order
 
+    def columns_by_locality(self) -> NDArray[np.int32]:
+        """Return the columns in an order in which neighbours share many rows."""
+        if self.column_order is None:
+            self._find_order(of_rows=False)
+        assert self.column_order is not None
+        return self.column_order
 
-@functools.cache
-def _locality_kernel() -> Any:
-    cpu = named_backend("cpu")
-    assert isinstance(cpu, CpuBackend)
-    return cpu.load(render("locality", "smm_locality", cpu.target, group=_LOCALITY_GROUP))
+    def inherit_orders(self, rows_from: "Pattern", columns_from: "Pattern") -> None:
+        """The same atoms are still neighbours, unless a pattern was too sparse to tell."""
+        if self.row_order is None and len(rows_from) > 2 * len(self.rows):
+            self.row_order = rows_from.row_order
+        if self.column_order is None and len(columns_from) > 2 * len(self.columns):
+            self.column_order = columns_from.column_order
+
+    def _find_order(self, *, of_rows: bool) -> None:
+        by_row = Lines(self.host_indptr, self.host_indices)
+        by_column = by_row.crossing(len(self.columns))
+        is_symmetric = all(np.array_equal(by_row[part], by_column[part]) for part in (0, 1))
+        order = walk(by_row, by_column) if of_rows else walk(by_column, by_row)
+        if self.row_order is None and (of_rows or is_symmetric):
+            self.row_order = order
+        if self.column_order is None and (not of_rows or is_symmetric):
+            self.column_order = order

@@ -70,7 +70,7 @@ class MatmulPlan:
             raise SmmValueError(
                 f"A is {A.dtype} on {A.device}, but the plan is for {dtype} on {device}; plan again"
             )
-        factors = self._multiplier.schedule.factors
+        factors = self._multiplier.factors
         for name, given, planned in (("A", a, factors.a), ("B", b, factors.b)):
             if not planned.matches(given.pattern):
                 raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")

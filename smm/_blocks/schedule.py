@@ -17,7 +17,7 @@ from smm._blocks.axis import starts_of
 from smm._blocks.pattern import Pattern
 from smm._blocks.symbolic import Factors
 from smm._core.errors import SmmValueError
-from smm._core.limits import MAX_FACTOR_ELEMENTS, MAX_INDEX
+from smm._core.limits import MAX_INDEX
 from smm._kernels.blocks import Sizes, size_classes
 from smm._kernels.family import ceil_div
 
@@ -54,12 +54,6 @@ class Schedule:
     """With `keep`, the lists are made once if they are not too long; else anew for each use."""
 
     def __init__(self, factors: Factors, result: Pattern, itemsize: int, *, keep: bool) -> None:
-        for name, pattern in (("A", factors.a), ("B", factors.b)):
-            if pattern.elements > MAX_FACTOR_ELEMENTS:
-                raise SmmValueError(
-                    f"{name} stores {pattern.elements:,} elements, above the limit of "
-                    f"{MAX_FACTOR_ELEMENTS:,} for a product; filter it, or split it"
-                )
         self.factors, self.result, backend = factors, result, result.backend
         self._counts = backend.ordered((len(result),), np.int32)
         row_products = backend.ordered((len(result.rows),), np.int64)
@@ -72,7 +66,7 @@ class Schedule:
         self._rows = order[np.argsort(classes[order], kind="stable")]
         self._classes = classes[self._rows]
         cache_bytes = CPU_CACHE_BYTES if backend.is_host else GPU_CACHE_BYTES
-        row_bytes = factors.a.elements * itemsize // max(len(order), 1)
+        row_bytes = factors.a.elements * itemsize // factors.a.filled_rows
         self._group = min(max(cache_bytes // max(row_bytes, 1), 1), MOST_GROUP_ROWS)
 
         self._product_starts = starts_of(backend.download(row_products)[self._rows])
@@ -132,6 +126,7 @@ class Schedule:
         teams.run(
             "products", np.float64, *factors.arguments, *self.result.arguments, factors.cut,
             teams.scratch(), words, self._counts, *arguments, lists=lists, filtered=factors.cut > 0,
+            most_group_rows=MOST_GROUP_ROWS,
         )  # fmt: skip
 
 

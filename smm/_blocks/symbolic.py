@@ -1,16 +1,24 @@
-"""New patterns, found on the device: of a product, of a sum, and of a filtered matrix."""
+"""New patterns, found on the device: of a product, of a sum, of a filtered matrix, and of tiles."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from smm._backends.teams import Teams
-from smm._blocks.axis import check_block_count, starts_of
+from smm._backends.base import Backend
+from smm._backends.teams import Teams, zeros
+from smm._blocks.axis import Axis, check_block_count, starts_of
+from smm._blocks.lineup import Lineup
 from smm._blocks.pattern import Pattern
 from smm._blocks.values import Values
 from smm._kernels.family import ceil_div
 
-_WORDS_PER_SUMMARY = 32 * 32
+_LEAST_MASK_WORDS = 2**20
+_MOST_MASK_WORDS = {False: 2**26, True: 2**22}
+"""On a GPU, and on the host."""
+_LEAST_BATCH_ROWS = 256
+"""Else the number of launches would grow with the rows times the columns."""
+_GPU_TEAMS, _MOST_PARTS = 2**14, 16
 
 
 class Factors(NamedTuple):
@@ -29,51 +37,103 @@ class Factors(NamedTuple):
 
     @property
     def rough_products(self) -> int:
-        return len(self.a) * ceil_div(len(self.b), max(len(self.b.rows), 1))
+        return len(self.a) * ceil_div(len(self.b), self.b.filled_rows)
 
 
 def product_pattern(factors: Factors) -> Pattern:
-    return _find("product", factors, factors.rough_products)
+    return _derive("product", factors, factors.rough_products)
 
 
 def union_pattern(a: Pattern, b: Pattern) -> Pattern:
-    return a if a is b else _find("union", Factors(a, b), len(a) + len(b))
+    if a is b:
+        return a
+    union = _derive("union", Factors(a, b), len(a) + len(b))
+    union.inherit_orders(b, a)
+    return union
 
 
 def filtered_pattern(values: Values, eps: float) -> Pattern:
     """Return the blocks whose norm is not below eps. That includes those with a NaN."""
     pattern = values.pattern
-    return _find("filter", Factors(pattern, pattern, values.norms, None, eps), len(pattern))
+    return _derive("filter", Factors(pattern, pattern, values.norms, None, eps), len(pattern))
 
 
-def _find(source: str, factors: Factors, work: int) -> Pattern:
-    backend, rows, columns = factors.a.backend, factors.a.rows, factors.b.columns
-    summaries = ceil_div(len(columns), 32 * _WORDS_PER_SUMMARY)
-    teams = Teams(backend, len(rows), work, scratch_bytes=4 * (1 + _WORDS_PER_SUMMARY) * summaries)
-    masks = teams.scratch()
+def tile_pattern(pattern: Pattern, rows: Lineup | None, columns: Lineup | None) -> Pattern:
+    """Return the tiles that a pattern's blocks reach into. An axis with no lineup is not cut."""
+    no_lineup = None, None, None
+    arguments = (
+        *pattern.arguments, pattern.rows.device_sizes, rows.tile if rows else 0,
+        *(rows.arguments if rows else no_lineup), *(columns.arguments if columns else no_lineup),
+        pattern.columns.device_sizes, columns.tile if columns else 0,
+    )  # fmt: skip
 
-    def run(per_row: Any, *outputs: Any) -> None:
-        halves = (
+    def ranks_in(tiles: range) -> range:
+        if rows is None:
+            return tiles
+        bounds = tiles.start * rows.tile + 1, tiles.stop * rows.tile
+        after_first, end = np.searchsorted(rows.host_starts, bounds).tolist()
+        return range(after_first - 1, end)
+
+    axes = rows.tiles if rows else pattern.rows, columns.tiles if columns else pattern.columns
+    return _find(pattern.backend, *axes, _Marker("tiles", arguments, len(pattern), False, ranks_in))
+
+
+class _Marker(NamedTuple):
+    """How the kernel of marks.j2 is called."""
+
+    source: str
+    arguments: tuple[Any, ...]
+    work: int
+    filtered: bool
+    items_for: Callable[[range], range] = lambda rows: rows
+
+
+def _derive(source: str, factors: Factors, work: int) -> Pattern:
+    a, b = factors.a, factors.b
+    marker = _Marker(source, (*factors.arguments, factors.cut), work, factors.cut > 0)
+    pattern = _find(a.backend, a.rows, b.columns, marker)
+    pattern.inherit_orders(a, b)
+    return pattern
+
+
+def _find(backend: Backend, rows: Axis, columns: Axis, marker: _Marker) -> Pattern:
+    """Mark each row's columns in a bit mask, count them, and then write them down."""
+    groups = ceil_div(len(columns), 32 * 32)
+    summaries = ceil_div(groups, 32)
+    pitch = summaries + 32 * groups
+    # Where the masks of all rows would outgrow the job, the rows go in batches, and twice.
+    most_words = min(max(marker.work, _LEAST_MASK_WORDS), _MOST_MASK_WORDS[backend.is_host])
+    at_once = min(max(len(rows), 1), max(most_words // max(pitch, 1), _LEAST_BATCH_ROWS))
+    masks, is_batched = zeros(backend, (at_once * pitch,), np.uint32), at_once < len(rows)
+
+    def run(per_row: Any, *outputs: Any, marks: bool) -> None:
+        halves = [
             backend.view(per_row, half * (len(rows) + 1), (len(rows) + 1,)) for half in (0, 1)
-        )
-        teams.run(
-            "pattern", np.float64, *factors.arguments, factors.cut, rows.device_sizes,
-            columns.device_sizes, masks, summaries, *halves, *outputs,
-            source=source, filtered=factors.cut > 0,
-        )  # fmt: skip
+        ]
+        for first in range(0, len(rows), at_once):
+            batch = range(first, min(first + at_once, len(rows)))
+            work = marker.work * len(batch) // len(rows)
+            if marks:
+                items = marker.items_for(batch)
+                parts = 1 if backend.is_host else min(_MOST_PARTS, ceil_div(_GPU_TEAMS, len(items)))
+                Teams(backend, len(items) * parts, work).run(
+                    "marks", np.float64, masks, summaries, pitch, first, batch.stop, items.start,
+                    parts, *marker.arguments, source=marker.source, filtered=marker.filtered,
+                )  # fmt: skip
+            Teams(backend, len(batch), work).run(
+                "pattern", np.float64, masks, summaries, pitch, first, int(is_batched),
+                rows.device_sizes, columns.device_sizes, *halves, *outputs,
+            )  # fmt: skip
 
     # Each row's blocks, and then its elements, travel in one array.
     counts = backend.ordered((2, len(rows) + 1), np.int64)
-    run(counts, None, None, None)
+    run(counts, None, None, None, marks=True)
     starts = np.stack([starts_of(half[:-1]) for half in backend.download(counts)])
     blocks, elements = starts[:, -1].tolist()
     check_block_count(blocks)
     on_device = backend.upload(starts)
     arrays = [backend.ordered((blocks,), dtype) for dtype in (np.int32, np.int32, np.int64)]
     if blocks:
-        run(on_device, *arrays)
+        run(on_device, *arrays, marks=is_batched)
     indptr = backend.view(on_device, 0, (len(rows) + 1,))
-    pattern = Pattern(backend, rows, columns, starts[0], elements, indptr, *arrays)
-    # The same atoms are still neighbours, unless A was too sparse to tell.
-    pattern.row_order = factors.a.row_order if len(factors.a) > 2 * len(rows) else None
-    return pattern
+    return Pattern(backend, rows, columns, starts[0], elements, indptr, *arrays)

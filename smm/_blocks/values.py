@@ -25,6 +25,10 @@ class Values:
     def empty(cls, pattern: Pattern, dtype: Any) -> "Values":
         return cls(pattern, pattern.backend.ordered((pattern.elements,), dtype))
 
+    @classmethod
+    def zeros(cls, pattern: Pattern, dtype: Any) -> "Values":
+        return cls(pattern, zeros(pattern.backend, (pattern.elements,), dtype))
+
     @property
     def dtype(self) -> np.dtype[Any]:
         dtype: np.dtype[Any] = self.data.dtype

@@ -1,0 +1,130 @@
+"""The product in tiles, for factors whose neighbouring rows, and columns, are alike.
+
+A thread block owns a tile of the result, which holds many blocks, and fetches each operand once
+for all of them. Every sum runs through k in order, whatever the order of the rows and columns.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from smm._backends.base import as_scalar
+from smm._backends.gpu import GpuBackend
+from smm._backends.teams import Teams, pointer_of, zeros
+from smm._blocks.axis import starts_of
+from smm._blocks.pattern import Pattern
+from smm._blocks.symbolic import Factors, tile_pattern
+from smm._blocks.tiling import Tiling
+from smm._blocks.values import Values
+
+CACHE_BYTES = 16 * 2**20
+"""For the strips of A that one group of rows of tiles reads."""
+BATCH_BYTES, KEPT_BYTES = 2**29, 2**31
+"""For the lists and tables: those made at once, and those that a plan keeps."""
+
+_SLICE_WORDS = 2
+"""The 64-bit words of `struct Slice` in the templates."""
+
+
+class Batch(NamedTuple):
+    """Consecutive tiles. On the device: they, where their slices start, those, and their tables."""
+
+    first: int
+    tiles: int
+    arrays: tuple[Any, ...]
+
+
+class TiledProduct:
+    """With `keep`, the lists are made once if they are not too long; else anew for each use."""
+
+    def __init__(self, factors: Factors, result: Pattern, tiling: Tiling, keep: bool) -> None:
+        backend, (kernel, source, a, b) = result.backend, tiling
+        assert isinstance(backend, GpuBackend)
+        self._backend, self._result, self._tiling = backend, result, tiling
+        wide = np.promote_types(kernel.dtype, np.float64)
+        self._function = backend.load(source, f"{'P' * 10}{wide.char}iii", kernel.shared_bytes)
+        self._is_filtered = factors.cut > 0
+        self._arguments = (
+            *a.arguments, a.weights(factors.a, factors.a_norms) if self._is_filtered else None,
+            *b.arguments, b.weights(factors.b, factors.b_norms) if self._is_filtered else None,
+            factors.cut, factors.a.columns.device_sizes,
+        )  # fmt: skip
+
+        grid = tile_pattern(result, a.lineup, b.lineup)
+        row_bytes = a.packed_elements * wide.itemsize // grid.filled_rows
+        group = max(CACHE_BYTES // max(row_bytes, 1), 1)
+        self._tiles, counts = (backend.ordered((len(grid),), each) for each in (np.int64, np.int32))
+        self._run(
+            len(grid), self._tiles, grid.indptr, grid.block_rows, grid.indices, len(grid.rows),
+            min(group, backend.target.warp), counts, lists=False,
+        )  # fmt: skip
+        self._slice_starts = starts_of(backend.download(counts))
+        self._table = a.lineup.most_blocks, b.lineup.most_blocks
+        self._kept = None
+        if keep and self._bytes_before(len(grid)) <= KEPT_BYTES:
+            self._kept = list(self._make_batches(KEPT_BYTES))
+
+    def __call__(self, a: Values, b: Values, alpha: complex) -> Values | None:
+        """Return the product, or None if a factor has a value that is not finite."""
+        backend, (kernel, _, a_strips, b_strips) = self._backend, self._tiling
+        words = zeros(backend, (2,), np.int32)
+        is_not_finite, next_tile = (backend.view(words, index, (1,)) for index in (0, 1))
+        packed = [
+            strips.pack(values, kernel.slice, is_not_finite)
+            for strips, values in ((a_strips, a), (b_strips, b))
+        ]
+        c = Values.empty(self._result, a.dtype)
+        arrays = next_tile, a_strips.lineup.places, b_strips.lineup.places, *packed, c.data
+        rounded_alpha = a.dtype.type(as_scalar(alpha, a.dtype)).item()  # as it is by blocks
+        most = backend.multiprocessors * kernel.shape.resident
+        for batch in self._make_batches(BATCH_BYTES) if self._kept is None else self._kept:
+            # This waits for the packing, which has run while the host made the batch.
+            if not batch.first and backend.download(is_not_finite)[0]:
+                return None
+            with backend.queue(None) as queue:
+                if batch.first:
+                    queue.clear(next_tile.pointer, next_tile.dtype.itemsize)
+                queue.launch(
+                    self._function, min(batch.tiles, most), kernel.threads, kernel.shared_bytes,
+                    *map(pointer_of, (*batch.arrays, *arrays)), rounded_alpha, batch.tiles,
+                    *self._table,
+                )  # fmt: skip
+            del batch  # Before the next one is built.
+        return c
+
+    def _bytes_before(self, tile: int) -> int:
+        return 8 * (_SLICE_WORDS * int(self._slice_starts[tile]) + tile * math.prod(self._table))
+
+    def _make_batches(self, most: int) -> Iterator[Batch]:
+        first, bounds = 0, range(len(self._slice_starts))
+        while first < bounds[-1]:
+            limit = self._bytes_before(first) + most
+            end = max(first + 1, bisect_right(bounds, limit, key=self._bytes_before) - 1)
+            yield self._make_batch(first, end)
+            first = end
+
+    def _make_batch(self, first: int, end: int) -> Batch:
+        backend, count, tiling = self._backend, end - first, self._tiling
+        firsts = (self._slice_starts[first : end + 1] - self._slice_starts[first]).astype(np.int32)
+        lists = (
+            backend.view(self._tiles, first, (count,)),
+            backend.upload(firsts),
+            backend.ordered((int(firsts[-1]), _SLICE_WORDS), np.int64),
+        )
+        tables = backend.ordered((count, *self._table), np.int64)
+        self._run(
+            count, *lists, *self._result.arguments, *tiling.a.lineup.arguments,
+            *tiling.b.lineup.arguments, *self._table, tables, lists=True,
+        )  # fmt: skip
+        return Batch(first, count, (*lists, tables))
+
+    def _run(self, count: int, *arguments: Any, lists: bool) -> None:
+        kernel = self._tiling.kernel
+        Teams(self._backend, count, count).run(
+            "slices", np.float64, *self._arguments, *arguments, lists=lists,
+            filtered=self._is_filtered, height=kernel.rows.tile, width=kernel.columns.tile,
+            slice=kernel.slice,
+        )  # fmt: skip

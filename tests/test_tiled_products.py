@@ -1,0 +1,271 @@
+"""Products in tiles agree with dense NumPy, and with the same products block by block."""
+
+import re
+
+import numpy as np
+import pytest
+from cases import compiler_or_skip
+from emulator import EmulatedBackend, KernelFault
+from hypothesis import given
+from hypothesis import strategies as st
+from test_block_matrices import assert_equals, blocky, matrix, norms_of
+from test_properties import seeded
+
+import smm
+from smm import BlockMatrix
+from smm._backends import devices
+from smm._blocks import numeric, symbolic, tiled, tiling
+from smm._blocks.strips import Strips
+from smm._core.limits import MAX_DIMENSION
+from smm._core.problem import DTYPES
+from smm._kernels.rendering import Source
+from smm._kernels.tiles import tile_kernel
+from smm._timer.patterns import generate_pattern
+
+ROWS, INNER, COLUMNS = [5, 13, 23, 70, 6, 6, 1, 9] * 2, [3, 23, 8, 5, 4, 70] * 2, [6, 23, 5, 40] * 2
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def emulate(emulated, monkeypatch):
+    """Puts another architecture in the emulated GPU's place."""
+
+    def replace(arch):
+        backend = EmulatedBackend(arch, multiprocessors=2, seed=1)
+        backend.name = emulated.name
+        monkeypatch.setitem(devices._opened, emulated.name, backend)
+        return backend
+
+    return replace
+
+
+@pytest.fixture
+def in_tiles(monkeypatch):
+    """Sends every product to the tiles, and collects what they return."""
+    results, call = [], tiled.TiledProduct.__call__
+
+    def always(factors, result, dtype):
+        a, b = factors.a, factors.b
+        kernel, source = tile_kernel(a.backend.target, dtype.name, len(a.columns) % 2 == 1)
+        return tiling.Tiling(
+            kernel, source, Strips.of(a, kernel.rows), Strips.of(b, kernel.columns)
+        )
+
+    def watched(*arguments):
+        results.append(call(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(numeric, "choose_tiling", always)
+    monkeypatch.setattr(tiled.TiledProduct, "__call__", watched)
+    return results
+
+
+axes = st.lists(st.sampled_from([1, 2, 5, 8, 13, 23, 33, 70]), min_size=1, max_size=9)
+
+
+@seeded(12)
+@given(
+    axes, axes, axes, st.sampled_from(DTYPES), st.sampled_from([0.15, 0.6, 1]), st.integers(0, 99)
+)
+def test_any_product(gpu, in_tiles, rows, inner, columns, dtype, density, seed):
+    A, a = matrix(gpu, rows, inner, dtype, density, seed)
+    B, b = matrix(gpu, inner, columns, dtype, 0.6, seed + 1)
+    alpha = 0.5 - 1j if A.dtype.kind == "c" else -0.5
+    in_tiles.clear()
+    C = smm.matmul(A, B, alpha=alpha)
+    assert_equals(C, alpha * a @ b, sum(inner))
+    assert len(in_tiles) == (C.nblocks > 0) and all(in_tiles)
+
+
+@pytest.mark.parametrize(
+    ("inner", "dtype"),
+    [(INNER, "float64"), (INNER, "float32"), ([6, 1, 5] * 41, "float64")],
+    ids=["deep", "single precision", "more slices than a warp has lanes"],
+)
+def test_tiles_give_the_bits_of_blocks(gpu, request, inner, dtype):
+    (A, _), (B, _) = (
+        matrix(gpu, ROWS, inner, dtype, 0.3),
+        matrix(gpu, inner, COLUMNS, dtype, 0.5, 1),
+    )
+    by_blocks = smm.matmul(A, B, alpha=0.1).to_blocks()
+    results = request.getfixturevalue("in_tiles")
+    for found, expected in zip(smm.matmul(A, B, alpha=0.1).to_blocks(), by_blocks, strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
+    assert results[0]
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_the_largest_block_size(gpu, in_tiles, axis):
+    rows, inner, columns = ([1, MAX_DIMENSION] if each == axis else [2, 1] for each in range(3))
+    (A, a), (B, b) = matrix(gpu, rows, inner, density=1), matrix(gpu, inner, columns, density=1)
+    assert_equals(A @ B, a @ b, sum(inner))
+    assert in_tiles[0]
+
+
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_value_that_is_not_finite_stays_in_its_blocks(gpu, in_tiles, bad, side):
+    dense = [np.eye(6), np.kron(np.ones((3, 3)), np.eye(2))]
+    dense[1][0, 0] = bad
+    I, X = (BlockMatrix.from_dense(each, [2] * 3, device=gpu.name) for each in dense)  # noqa: E741
+    found = (I @ X if side else X @ I).to_dense()
+    assert not np.isfinite(found[0, 0])
+    found[:2, :2] = dense[1][:2, :2] = 0
+    np.testing.assert_array_equal(found, dense[1])
+    assert in_tiles == [None]
+
+
+def test_small_products_are_skipped_within_the_bound(gpu, in_tiles):
+    inner, eps = [4, 9] * 10, 1e-3
+    scales = np.repeat(np.logspace(0, -8, len(inner)), inner)
+    a, b = blocky(ROWS, inner, density=0.8) * scales, blocky(inner, COLUMNS, seed=1)
+    A = BlockMatrix.from_dense(a, ROWS, inner, device=gpu.name)
+    B = BlockMatrix.from_dense(b, inner, COLUMNS, device=gpu.name)
+    errors = norms_of(smm.matmul(A, B, eps=eps).to_dense() - a @ b, ROWS, COLUMNS)
+    assert errors.max() <= 2 * eps
+    assert np.median(errors) > 1e-9, "nothing was skipped"
+    assert in_tiles[0]
+
+
+def test_small_products_share_the_allowance_of_their_row(gpu, in_tiles):
+    """Each product is below eps, but not their sum. The tile's other rows and columns are tiny."""
+    a = np.full((3, 12), 1e-9)
+    a[1] = 0.3**0.5
+    A = BlockMatrix.from_dense(a, [1] * 3, [1] * 12, device=gpu.name)
+    assert smm.matmul(A, A.T, eps=1).block(1, 1).item() == pytest.approx(3.6)
+    assert in_tiles[0]
+
+
+def test_a_kept_pattern_gets_zeros_where_no_product_reaches(gpu, in_tiles):
+    a = blocky(ROWS, INNER, density=0.3)
+    a[sum(ROWS[:2]) :] = 0
+    A, (B, b) = BlockMatrix.from_dense(a, ROWS, INNER, device=gpu.name), matrix(gpu, INNER, COLUMNS)
+    out, old = matrix(gpu, ROWS, COLUMNS, seed=2)
+    smm.matmul(A, B, out=out, keep_pattern=True)
+    assert_equals(out, np.where(old != 0, a @ b, 0), sum(INNER))
+    assert in_tiles[0]
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 2**30])
+def test_a_plan_takes_new_values_in_any_batches(gpu, in_tiles, monkeypatch, kept_bytes):
+    monkeypatch.setattr(tiled, "BATCH_BYTES", 5000)
+    monkeypatch.setattr(tiled, "KEPT_BYTES", kept_bytes)
+    (A, a), (B, b) = matrix(gpu, ROWS, INNER, density=0.3), matrix(gpu, INNER, COLUMNS, seed=1)
+    plan = smm.plan_matmul(A, B)
+    for factor in (1, -3):
+        assert_equals(plan(factor * A, B), factor * a @ b, sum(INNER))
+    assert len(in_tiles) == 2 and all(in_tiles)
+
+
+def test_patterns_are_found_in_batches_of_rows(gpu, in_tiles, monkeypatch):
+    monkeypatch.setattr(symbolic, "_MOST_MASK_WORDS", {False: 1, True: 1})
+    monkeypatch.setattr(symbolic, "_LEAST_BATCH_ROWS", 1)
+    (A, a), (B, b) = matrix(gpu, ROWS, INNER, density=0.2), matrix(gpu, INNER, COLUMNS, seed=1)
+    assert_equals(A @ B + A @ B, 2 * a @ b, sum(INNER))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "gfx90a"])
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_other_architectures_agree_and_compile(emulate, in_tiles, arch, dtype):
+    backend = emulate(arch)
+    (A, a), (B, b) = (
+        matrix(backend, x, y, dtype, 0.3) for x, y in ((ROWS, INNER), (INNER, COLUMNS))
+    )
+    assert_equals(A @ B, a @ b, sum(INNER))
+    assert in_tiles[0]
+    assert compiler_or_skip(backend.target).build(tile_kernel(backend.target, dtype, False)[1].text)
+
+
+def test_parcels_fit_a_small_shared_memory(emulate, in_tiles):
+    backend, sizes, inner = emulate("sm_120"), [8] * 8, [6] * 31
+    (A, a), (B, b) = (matrix(backend, x, y, density=1) for x, y in ((sizes, inner), (inner, sizes)))
+    assert_equals(A @ B, a @ b, sum(inner))
+    assert in_tiles[0]
+
+
+@pytest.mark.parametrize(
+    ("arch", "empty_rows", "pays"), [("sm_90", 0, True), ("sm_90", 99, False), ("sm_120", 0, False)]
+)
+def test_tiles_need_fast_float64_and_rows_that_are_not_empty(emulate, arch, empty_rows, pays):
+    side, device = 1024, emulate(arch).name
+    rows, indptr = [side] + [MAX_DIMENSION] * empty_rows, [0] + [1] * (1 + empty_rows)
+    A = BlockMatrix.from_blocks(rows, [side], indptr, [0], np.ones(side**2), device=device)
+    B = BlockMatrix.identity([side], device=device)
+    for x, y in (A, B), (B, A.T):
+        factors = symbolic.Factors(x._values.pattern, y._values.pattern)
+        assert (
+            tiling.choose_tiling(factors, symbolic.product_pattern(factors), A.dtype) is not None
+        ) == pays
+
+
+@pytest.mark.parametrize(("kind", "pays"), [("molecule", True), ("scattered", False)])
+def test_tiles_are_chosen_only_where_neighbours_are_alike(gpu, monkeypatch, kind, pays):
+    monkeypatch.setattr("smm._timer.patterns._BLOCKS_PER_ROW", 20)
+    arrays = generate_pattern(kind, 250, (13,), 0).filled("float64", 0)
+    pattern = BlockMatrix.from_blocks(*arrays, device=gpu.name)._values.pattern
+    factors, dtype = symbolic.Factors(pattern, pattern), np.dtype("float64")
+    assert tiling.choose_tiling(factors, symbolic.product_pattern(factors), dtype) is None, (
+        "the product is too small"
+    )
+    monkeypatch.setattr(tiling, "_LEAST_TERMS", 0)
+    assert (
+        tiling.choose_tiling(factors, symbolic.product_pattern(factors), dtype) is not None
+    ) == pays
+
+
+@pytest.mark.parametrize("of_rows", [True, False])
+def test_neighbours_in_a_shuffled_band_are_found(of_rows):
+    rng = np.random.default_rng(0)
+    places = [rng.permutation(300), rng.permutation(300)]
+    band = abs(places[0][:, None] - places[1]) < 12
+    pattern = BlockMatrix.from_dense(1.0 * band, [1] * 300, device="cpu")._values.pattern
+    order = pattern.rows_by_locality() if of_rows else pattern.columns_by_locality()
+    assert sorted(order) == list(range(300))
+    assert np.median(abs(np.diff(places[not of_rows][order]))) <= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("sizes", [(5, 6), (13, 40)])
+def test_many_tiles_on_a_full_card(cuda, monkeypatch, dtype, sizes):
+    monkeypatch.setattr(tiling, "_LEAST_TERMS", 0)
+    arrays = generate_pattern("molecule", 3000 // sizes[0], sizes, 0).filled(dtype, 0)
+    A = BlockMatrix.from_blocks(*arrays, device=cuda.name)
+    plan = smm.plan_matmul(A, A)
+    assert isinstance(plan._multiplier._product, tiled.TiledProduct)
+    first, a = plan(A, A), A.to_dense()
+    assert_equals(first, a @ a, len(a))
+    assert all((plan(A, A) - first).norm() == 0 for _ in range(5))
+
+
+# A shuffle keeps a warp's lanes in step, but does not order their memory.
+RACES = {
+    "sent early": (r"sync_team\(\)(?=;\s+if .* raise_after)", "shuffle(0, 0)"),
+    "freed early": (r"sync_team\(\)(?=;\s+if .* raise_signal)", "shuffle(0, 0)"),
+    "ring overrun": (r"> RING_BYTES\)\)", "> 2 * RING_BYTES))"),
+}
+
+
+@pytest.mark.parametrize("race", RACES)
+def test_the_emulator_reports_a_planted_race(emulated, in_tiles, monkeypatch, race):
+    load, (right, wrong) = emulated.load, RACES[race]
+
+    def load_planted(source, *arguments):
+        return load(Source(source.name, re.sub(right, wrong, source.text)), *arguments)
+
+    monkeypatch.setattr(emulated, "load", load_planted)
+    (A, _), (B, _) = matrix(emulated, ROWS, INNER * 3), matrix(emulated, INNER * 3, COLUMNS)
+    with pytest.raises(KernelFault, match="not awaited" if race == "ring overrun" else "in a race"):
+        A @ B
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_a_filtered_product_in_tiles_for_compute_sanitizer(cuda, in_tiles, dtype):
+    (A, a), (B, b) = matrix(cuda, ROWS, INNER * 3, dtype), matrix(cuda, INNER * 3, COLUMNS, dtype)
+    assert_equals(smm.matmul(A, B, eps=1e-20), a @ b, 3 * sum(INNER))
+    assert in_tiles[0]
