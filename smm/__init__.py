@@ -2,7 +2,8 @@
 
 from smm import dbcsr
 from smm._backends.devices import synchronize
-from smm._blocks.matrix import BlockMatrix, vdot
+from smm._blocks.matrix import BlockMatrix
+from smm._blocks.operators import vdot
 from smm._blocks.products import MatmulPlan, matmul, plan_matmul
 from smm._core.errors import CompileError, DeviceError, SmmError
 from smm._core.version import __version__

@@ -4,24 +4,25 @@ from typing import Any
 
 from smm._blocks import algebra
 from smm._blocks.building import check_eps
-from smm._blocks.matrix import BlockMatrix, checked_factors, checked_pair
+from smm._blocks.matrix import BlockMatrix
 from smm._blocks.numeric import Multiplier
+from smm._blocks.operators import M, checked_factors, checked_pair, operation
 from smm._blocks.values import Values
-from smm._core.errors import SmmTypeError, SmmValueError, host_memory
-from smm._core.problem import check_scalar, check_switch
+from smm._core.errors import SmmTypeError, SmmValueError
+from smm._core.problem import check_factor, check_switch
 
 
-@host_memory()
+@operation
 def matmul(
-    A: BlockMatrix,
-    B: BlockMatrix,
+    A: M,
+    B: M,
     *,
     alpha: complex = 1,
     beta: complex = 0,
-    out: BlockMatrix | None = None,
+    out: M | None = None,
     eps: float = 0,
     keep_pattern: bool = False,
-) -> BlockMatrix:
+) -> M:
     """Return `alpha * A @ B + beta * out`, in `out` if that is given. The bits are repeatable.
 
     Args:
@@ -31,18 +32,19 @@ def matmul(
         keep_pattern: Compute exactly the blocks that `out` has, and drop none of them.
     """
     a, b = checked_factors(A, B)
-    alpha, beta, old = _checked_update(A, B, alpha, beta, out)
-    eps, pattern = check_eps(eps), None
-    if check_switch("keep_pattern", keep_pattern):
-        if old is None:
-            raise SmmValueError("keep_pattern needs out, whose pattern it keeps")
-        pattern = old.pattern
+    alpha, beta = _checked_update(A, B, alpha, beta, out)
+    eps, keep_pattern = check_eps(eps), check_switch("keep_pattern", keep_pattern)
+    if keep_pattern and out is None:
+        raise SmmValueError("keep_pattern needs out, whose pattern it keeps")
+    left = A._left_of(B)
+    old = left._values_of(out) if out is not None and (keep_pattern or beta != 0) else None
+    pattern = old.pattern if old and keep_pattern else None
     if alpha == 0:
         product = algebra.zero_product(a, b, pattern)
     else:
-        product = algebra.prepare_product(a, b, eps / abs(alpha), pattern)(a, b, alpha)
+        product = left._product(B, alpha, eps / abs(alpha), pattern)
     result = _added(product, beta, old)
-    return _returned(result if keep_pattern else algebra.filtered(result, eps), out)
+    return _returned(left._with(result if keep_pattern else algebra.filtered(result, eps)), out)
 
 
 class MatmulPlan:
@@ -53,7 +55,7 @@ class MatmulPlan:
             raise SmmTypeError("get a MatmulPlan from plan_matmul")
         self._multiplier, self._kind = multiplier, kind
 
-    @host_memory()
+    @operation
     def __call__(
         self,
         A: BlockMatrix,
@@ -65,6 +67,7 @@ class MatmulPlan:
     ) -> BlockMatrix:
         """Do as `matmul` does, for any matrices with the planned patterns, dtype and device."""
         a, b = checked_pair(A, B)
+        _check_undistributed(A)
         if (A.device, A.dtype) != self._kind:
             device, dtype = self._kind
             raise SmmValueError(
@@ -74,9 +77,10 @@ class MatmulPlan:
         for name, given, planned in (("A", a, factors.a), ("B", b, factors.b)):
             if not planned.matches(given.pattern):
                 raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
-        alpha, beta, old = _checked_update(A, B, alpha, beta, out)
+        alpha, beta = _checked_update(A, B, alpha, beta, out)
         product = algebra.zero_product(a, b) if alpha == 0 else self._multiplier(a, b, alpha)
-        return _returned(_added(product, beta, old), out)
+        old = None if out is None else out._values
+        return _returned(BlockMatrix(_added(product, beta, old)), out)
 
     def __reduce__(self) -> Any:
         raise SmmTypeError(
@@ -84,34 +88,34 @@ class MatmulPlan:
         )
 
 
-@host_memory()
+@operation
 def plan_matmul(A: BlockMatrix, B: BlockMatrix) -> MatmulPlan:
     """Find the pattern and the products of A @ B once, for many products with new values."""
     a, b = checked_factors(A, B)
+    _check_undistributed(A)
     return MatmulPlan(algebra.prepare_product(a, b, keep=True), (A.device, A.dtype))
 
 
-def _checked_update(
-    A: BlockMatrix, B: BlockMatrix, alpha: Any, beta: Any, out: Any
-) -> tuple[complex, complex, Values | None]:
-    is_complex = A.dtype.kind == "c"
-    alpha, beta = check_scalar("alpha", alpha, is_complex), check_scalar("beta", beta, is_complex)
+def _check_undistributed(A: Any) -> None:
+    if not isinstance(A, BlockMatrix):
+        raise SmmTypeError(f"A has type {type(A).__name__}, which has no plans; use smm.matmul")
+
+
+def _checked_update(A: M, B: M, alpha: Any, beta: Any, out: Any) -> tuple[complex, complex]:
+    alpha, beta = check_factor("alpha", alpha, A.dtype), check_factor("beta", beta, A.dtype)
     if out is None:
         if beta != 0:
             raise SmmValueError(f"beta is {beta}, but there is no out to scale; pass out")
-        return alpha, beta, None
+        return alpha, beta
     a, old = checked_pair(A, out, ("A", "out"))
     old.pattern.rows.check_matches(a.pattern.rows, "out.row_sizes", "A.row_sizes")
     old.pattern.columns.check_matches(B._values.pattern.columns, "out.col_sizes", "B.col_sizes")
-    return alpha, beta, old
+    return alpha, beta
 
 
 def _added(product: Values, beta: complex, old: Values | None) -> Values:
     return product if beta == 0 or old is None else algebra.add(product, beta, old)
 
 
-def _returned(values: Values, out: BlockMatrix | None) -> BlockMatrix:
-    if out is None:
-        return BlockMatrix(values)
-    out._values = values
-    return out
+def _returned(result: M, out: M | None) -> M:
+    return result if out is None else out._become(result)
