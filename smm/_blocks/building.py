@@ -13,12 +13,15 @@ from smm._blocks.pattern import Pattern
 from smm._blocks.values import Values, dense_norms
 from smm._core.arrays import Operand, common_dtype, is_device_array, look_at, operand
 from smm._core.errors import SmmTypeError, SmmValueError
+from smm._core.limits import MAX_INDEX
 from smm._core.problem import check_dtype, check_scalar
 from smm._core.stacks import check_range
 
 BlockCsr = tuple[
     NDArray[np.int32], NDArray[np.int32], NDArray[np.int64], NDArray[np.int32], NDArray[Any]
 ]
+
+_ELEMENTS_AT_ONCE = 2**16
 
 
 def check_eps(eps: Any) -> float:
@@ -122,7 +125,7 @@ def from_scipy(matrix: Any, row_sizes: Any, col_sizes: Any, device: str | None) 
     from scipy import sparse
 
     if not sparse.issparse(matrix):
-        raise SmmTypeError(f"sparse is a {type(matrix).__name__}; pass a SciPy sparse matrix")
+        raise SmmTypeError(f"sparse has type {type(matrix).__name__}; pass a SciPy sparse matrix")
     if matrix.ndim != 2:
         raise SmmValueError(f"sparse has shape {matrix.shape}; it must have two axes")
     check_dtype("the dtype of sparse", matrix.dtype)
@@ -143,29 +146,47 @@ def from_scipy(matrix: Any, row_sizes: Any, col_sizes: Any, device: str | None) 
 
     backend = chosen_backend(device)
     rows, columns = make_axes(backend, row_sizes, col_sizes, matrix.shape)
-    stored = matrix.tocoo()
-    block_rows = np.searchsorted(rows.starts, stored.row, "right") - 1
-    indices = np.searchsorted(columns.starts, stored.col, "right") - 1
-    keys, blocks = np.unique(block_rows * len(columns) + indices, return_inverse=True)
-    present = np.divmod(keys, max(len(columns), 1))
-    offsets = starts_of(rows.sizes[present[0]] * columns.sizes[present[1]])
-    inside = (stored.row - rows.starts[block_rows]) * columns.sizes[indices]
+    stored = matrix.tocoo(copy=False)
+    row_blocks, column_blocks = (np.repeat(np.arange(len(x)), x.sizes) for x in (rows, columns))
+
+    def keys_of(some: slice) -> Any:
+        return row_blocks[stored.row[some]] * len(columns) + column_blocks[stored.col[some]]
+
+    batches = _batches(stored.nnz)
+    keys = np.unique(np.concatenate([np.unique(keys_of(some)) for some in batches]))
+    block_rows, indices = np.divmod(keys, max(len(columns), 1))
+    widths = columns.sizes[indices].astype(np.int64)
+    offsets = starts_of(rows.sizes[block_rows] * widths)
+    origins = offsets[:-1] - rows.starts[block_rows] * widths - columns.starts[indices]
     data = np.zeros(offsets[-1], matrix.dtype)
-    np.add.at(data, offsets[blocks] + inside + stored.col - columns.starts[indices], stored.data)
-    return Values(Pattern.from_host(backend, rows, columns, *present), backend.upload(data))
+    for some in batches:
+        blocks = np.searchsorted(keys, keys_of(some))
+        places = origins[blocks] + stored.row[some] * widths[blocks] + stored.col[some]
+        np.add.at(data, places, stored.data[some])
+    pattern = Pattern.from_host(backend, rows, columns, block_rows, indices)
+    return Values(pattern, backend.upload(data))
+
+
+def _batches(count: int) -> list[slice]:
+    """Cut a range into at least one batch, so that its indices never all exist at once."""
+    firsts = range(0, max(count, 1), _ELEMENTS_AT_ONCE)
+    return [slice(first, min(first + _ELEMENTS_AT_ONCE, count)) for first in firsts]
 
 
 def identity(sizes: Any, dtype: Any, device: str | None) -> Values:
-    dtype, backend = check_dtype("dtype", dtype), chosen_backend(device)
+    backend = chosen_backend(device)
     axis = Axis(backend, checked_sizes("sizes", sizes))
-    diagonal = np.arange(len(axis))
-    blocks = np.repeat(diagonal, axis.sizes)
-    offsets = starts_of(axis.sizes**2)
-    data = np.zeros(offsets[-1], dtype)
-    data[
-        offsets[blocks] + (np.arange(axis.extent) - axis.starts[blocks]) * (axis.sizes[blocks] + 1)
-    ] = 1
-    return Values(Pattern.from_host(backend, axis, axis, diagonal, diagonal), backend.upload(data))
+    return unit_rows(backend, axis, np.arange(len(axis)), dtype)
+
+
+def unit_rows(backend: Backend, axis: Axis, rows: NDArray[Any], dtype: Any) -> Values:
+    """Return some block rows of the identity."""
+    sizes = axis.sizes[rows]
+    offsets, starts = starts_of(sizes**2), starts_of(sizes)
+    data = np.zeros(offsets[-1], check_dtype("dtype", dtype))
+    blocks = np.repeat(np.arange(len(rows)), sizes)
+    data[offsets[blocks] + (np.arange(starts[-1]) - starts[blocks]) * (sizes[blocks] + 1)] = 1
+    return Values(Pattern.from_host(backend, axis, axis, rows, rows), backend.upload(data))
 
 
 def host_copy(backend: Backend, array: Any) -> NDArray[Any]:
@@ -183,16 +204,28 @@ def to_blocks(values: Values) -> BlockCsr:
 def to_scipy(values: Values) -> Any:
     from scipy import sparse
 
-    pattern, (*_, indptr, indices, data) = values.pattern, to_blocks(values)
-    rows, columns = pattern.rows, pattern.columns
+    pattern, rows, columns = values.pattern, values.pattern.rows, values.pattern.columns
     shape = rows.extent, columns.extent
     if len(rows.distinct) == len(columns.distinct) == 1:
+        *_, indptr, indices, data = to_blocks(values)
         blocks = data.reshape(-1, *rows.distinct, *columns.distinct)
         return sparse.bsr_array((blocks, indices, indptr), shape)
-    block_rows, widths = pattern.host_block_rows, columns.sizes[indices]
-    sizes = rows.sizes[block_rows] * widths
-    inside = np.arange(len(data)) - np.repeat(starts_of(sizes)[:-1], sizes)
-    row, column = np.divmod(inside, np.repeat(widths, sizes))
-    row += np.repeat(rows.starts[block_rows], sizes)
-    column += np.repeat(columns.starts[indices], sizes)
-    return sparse.csr_array((data, (row, column)), shape)
+
+    block_rows, widths = pattern.host_block_rows, columns.sizes[pattern.host_indices]
+    offsets, lefts = pattern.host_offsets, starts_of(widths)
+    pitches = np.diff(lefts[pattern.host_indptr])
+    # A block row's elements take the same stretch in both formats, in another order.
+    firsts = pattern.host_indptr[block_rows]
+    corners = offsets[firsts] + lefts[:-1] - lefts[firsts]
+    index_type = np.int32 if max(pattern.elements, *shape) <= MAX_INDEX else np.int64
+    blocked = pattern.backend.download(values.data)
+    data, indices = np.empty_like(blocked), np.empty(len(blocked), index_type)
+    for some in _batches(len(blocked)):
+        elements = np.arange(some.start, some.stop)
+        blocks = np.searchsorted(offsets, elements, "right") - 1
+        row, column = np.divmod(elements - offsets[blocks], widths[blocks])
+        places = corners[blocks] + row * pitches[block_rows[blocks]] + column
+        data[places] = blocked[some]
+        indices[places] = columns.starts[pattern.host_indices[blocks]] + column
+    indptr = starts_of(np.repeat(pitches, rows.sizes)).astype(index_type)
+    return sparse.csr_array((data, indices, indptr), shape)
