@@ -1,7 +1,9 @@
 """The density matrix by linear-scaling purification, without diagonalising anything.
 
+\b
     python examples/purification.py                  # a model insulator
     python examples/purification.py system.npz       # your own S and H
+    mpiexec -n 4 python examples/purification.py --distributed
 
 The file holds the dense `S` and `H`, `block_sizes`, and `n_occupied`, the number of doubly
 occupied orbitals. If it has a `band_energy`, the result is compared with that.
@@ -10,20 +12,24 @@ occupied orbitals. If it has a `band_energy`, the result is compared with that.
 import math
 import time
 import zipfile
-from typing import BinaryIO
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import click
 import numpy as np
 
 import smm
 from smm import BlockMatrix
+from smm.distributed import DistributedMatrix, local_device
 
 MOST_STEPS = 100
 
+Matrix = TypeVar("Matrix", BlockMatrix, DistributedMatrix)
 
-def inverse_square_root(S: BlockMatrix, eps: float) -> BlockMatrix:
+
+def inverse_square_root(S: Matrix, eps: float) -> Matrix:
     """Return S^(-1/2) by the coupled Newton-Schulz iteration."""
-    identity = BlockMatrix.identity(S.row_sizes, dtype=S.dtype, device=S.device)
+    identity = type(S).identity(S.row_sizes, dtype=S.dtype, device=S.device)
     scale = S.gershgorin()[1]
     Y, Z, before = S / scale, identity, np.inf  # Y tends to S^(1/2), and Z to its inverse.
     for _ in range(MOST_STEPS):
@@ -39,9 +45,9 @@ def inverse_square_root(S: BlockMatrix, eps: float) -> BlockMatrix:
     raise click.ClickException("S^(-1/2) does not converge; is S positive definite, and eps small?")
 
 
-def projector(H: BlockMatrix, occupied: int, eps: float) -> BlockMatrix:
+def projector(H: Matrix, occupied: int, eps: float) -> Matrix:
     """Return the projector on H's lowest eigenvectors, by second-order spectral projection."""
-    identity = BlockMatrix.identity(H.row_sizes, dtype=H.dtype, device=H.device)
+    identity = type(H).identity(H.row_sizes, dtype=H.dtype, device=H.device)
     low, high = H.gershgorin()
     # Eigenvalues of exactly 0 or 1 would never move, so the bounds get a margin.
     margin = 0.01 * (high - low) or 1.0
@@ -60,13 +66,11 @@ def projector(H: BlockMatrix, occupied: int, eps: float) -> BlockMatrix:
     raise click.ClickException("the projector does not converge; is there a gap above n_occupied?")
 
 
-def band_energy(
-    S: BlockMatrix, H: BlockMatrix, occupied: int, eps: float
-) -> tuple[float, BlockMatrix]:
+def band_energy(S: Matrix, H: Matrix, occupied: int, eps: float) -> tuple[float, Matrix]:
     """Return twice the sum of the occupied eigenvalues of H c = e S c, and the density matrix."""
     Z = inverse_square_root(S, eps)
 
-    def transformed(M: BlockMatrix) -> BlockMatrix:
+    def transformed(M: Matrix) -> Matrix:
         return smm.matmul(smm.matmul(Z, M, eps=eps), Z, eps=eps)
 
     density = transformed(projector(transformed(H), occupied, eps))
@@ -86,14 +90,21 @@ def model(atoms: int) -> dict[str, np.ndarray]:
     return {"S": S, "H": H, "block_sizes": sizes, "n_occupied": np.sum(levels < 0)}
 
 
-@click.command(help=__doc__)
-@click.argument("system", required=False, type=click.File("rb"))
-@click.option("--atoms", default=200, show_default=True, type=click.IntRange(2, 1000))
-@click.option("--eps", default=1e-7, show_default=True, help="Blocks below this norm are dropped.")
-@click.option("--device", help="cpu or cuda; by default the GPU, if there is one.")
-def main(system: BinaryIO | None, atoms: int, eps: float, device: str | None) -> None:
+class System(NamedTuple):
+    S: Any
+    H: Any
+    occupied: int
+    band_energy: Any
+
+
+def read(path: str) -> dict[str, Any]:
+    with Path(path).open("rb") as file:
+        return dict(np.lib.npyio.NpzFile(file))
+
+
+def load(path: str | None, atoms: int, eps: float, device: str | None) -> System:
     try:
-        arrays = dict(np.lib.npyio.NpzFile(system)) if system else model(atoms)
+        arrays = read(path) if path else model(atoms)
         sizes, occupied = arrays["block_sizes"], int(arrays["n_occupied"])
         dense = np.array([arrays["S"], arrays["H"]])  # In one dtype.
         S, H = (BlockMatrix.from_dense(each, sizes, eps=eps, device=device) for each in dense)
@@ -103,17 +114,50 @@ def main(system: BinaryIO | None, atoms: int, eps: float, device: str | None) ->
         raise click.ClickException(f"cannot use the system: {error}") from None
     if not 0 < occupied < S.shape[0]:
         raise click.ClickException(f"n_occupied is {occupied}; use 1 to {S.shape[0] - 1}")
+    return System(S, H, occupied, arrays.get("band_energy"))
 
+
+def load_on_ranks(path: str | None, atoms: int, eps: float, device: str | None) -> System:
+    """Rank 0 alone reads the file. If it fails, the others end too."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # The second, if it finds no MPI library.
+        raise click.ClickException(f"{error}; pip install mpi4py mpich brings MPI") from None
+
+    comm, whole = MPI.COMM_WORLD, System(None, None, 0, None)
+    try:
+        whole = whole if comm.rank else load(path, atoms, eps, "cpu")
+    finally:
+        occupied = comm.bcast(whole.occupied)
+    if not occupied:
+        raise SystemExit(1)
+    try:
+        device = device or local_device()
+        S, H = (DistributedMatrix.scatter(each, device=device) for each in (whole.S, whole.H))
+    except smm.SmmError as error:
+        raise click.ClickException(str(error)) from None
+    return System(S, H, occupied, whole.band_energy)
+
+
+@click.command(help=__doc__)
+@click.argument("system", required=False)
+@click.option("--atoms", default=200, show_default=True, type=click.IntRange(2, 1000))
+@click.option("--eps", default=1e-7, show_default=True, help="Blocks below this norm are dropped.")
+@click.option("--device", help="cpu, cuda or hip; by default the GPU, if there is one.")
+@click.option("--distributed", is_flag=True, help="Spread the matrices over the ranks of mpiexec.")
+def main(system: str | None, atoms: int, eps: float, device: str | None, distributed: bool) -> None:
+    S, H, occupied, expected = (load_on_ranks if distributed else load)(system, atoms, eps, device)
+    say = (lambda line: None) if distributed and S.comm.rank else click.echo
     start = time.perf_counter()
     energy, density = band_energy(S, H, occupied, eps)
-    click.echo(f"density matrix: {density}, in {time.perf_counter() - start:.2f} s")
+    say(f"density matrix: {density}, in {time.perf_counter() - start:.2f} s")
     electrons = 2 * smm.vdot(density, S).real
-    click.echo(f"electrons: {electrons:.6f}")
+    say(f"electrons: {electrons:.6f}")
     if abs(electrons - 2 * occupied) > 0.01:
         raise click.ClickException(f"there should be {2 * occupied} electrons; use a smaller --eps")
-    click.echo(f"band energy: {energy:.8f}")
-    if "band_energy" in arrays:
-        click.echo(f"off the file's by: {energy - arrays['band_energy']:.1e}")
+    say(f"band energy: {energy:.8f}")
+    if expected is not None:
+        say(f"off the file's by: {energy - expected:.1e}")
 
 
 if __name__ == "__main__":

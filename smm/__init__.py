@@ -1,6 +1,6 @@
 """Batched small-matrix multiplication through generated GPU and CPU kernels."""
 
-from smm import dbcsr
+from smm import dbcsr, distributed
 from smm._backends.devices import synchronize
 from smm._blocks.matrix import BlockMatrix
 from smm._blocks.operators import vdot
@@ -21,6 +21,7 @@ __all__ = [
     "StackPlan",
     "__version__",
     "dbcsr",
+    "distributed",
     "matmul",
     "multiply_stack",
     "pack",

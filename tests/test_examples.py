@@ -1,6 +1,7 @@
 """The purification example finds the band energy that diagonalising gives."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -32,3 +33,8 @@ def test_systems_without_an_answer_get_a_message(tmp_path):
     assert "positive definite" in run(tmp_path, system | {"S": system["H"]}).output
     gapless = {"S": np.eye(26), "H": np.diag([-1.0] * 13 + [1.0] * 13), "n_occupied": 6}
     assert "gap" in run(tmp_path, system | gapless).output
+
+
+def test_without_mpi_the_message_names_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    assert "pip install mpi4py" in run(tmp_path, {}, "--distributed").output

@@ -1,6 +1,8 @@
 """smm-timer matmul."""
 
+import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import click
 
 from smm._backends.devices import chosen_backend
 from smm._blocks.building import check_eps
-from smm._commands.running import Command, check_outputs, show_progress
+from smm._commands.running import WRONG_CALL, Command, check_outputs, show_progress
 from smm._commands.selection import device_option, dtype_option, seed_option
 from smm._commands.timing_options import (
     announce,
@@ -18,13 +20,21 @@ from smm._commands.timing_options import (
     save_reports,
 )
 from smm._core.cells import parse_count
-from smm._core.errors import SmmValueError
+from smm._core.errors import SmmError, SmmValueError
 from smm._core.limits import MAX_DIMENSION
-from smm._timer.patterns import GENERATED, generate_pattern, read_pattern
+from smm._distributed.peers import peers_of
+from smm._distributed.placing import own_backend
+from smm._timer import distributed as on_ranks
+from smm._timer import products
+from smm._timer.patterns import GENERATED, BlockPattern, generate_pattern, read_pattern
 from smm._timer.products import BASELINES, time_product
 from smm._timer.reports import figure, one_line
 
 _GPU_ROWS, _CPU_ROWS, _MOST_ROWS = 1728, 216, 1_000_000
+_FIELDS = (
+    *("planned_ms", "symbolic_ms", "whole_ms", "first_ms", "products"),
+    *("ranks", "balance", "sent_bytes"),
+)
 
 
 def _sizes(context: Any, parameter: Any, text: str) -> tuple[int, ...]:
@@ -39,10 +49,25 @@ def _sizes(context: Any, parameter: Any, text: str) -> tuple[int, ...]:
     "--rows",
     type=click.IntRange(1, _MOST_ROWS),
     metavar="N",
-    help=f"Of a generated pattern.  [default: {_GPU_ROWS} on a GPU, {_CPU_ROWS} on the CPU]",
+    help="The block rows of a generated pattern.  "
+    f"[default: {_GPU_ROWS} on a GPU, {_CPU_ROWS} on the CPU]",
 )
-@click.option("--block-sizes", default="", callback=_sizes, metavar="13,26", help="The same.")
-@click.option("--repeat", type=click.IntRange(1, 10_000), default=5, show_default=True, metavar="N")
+@click.option(
+    "--block-sizes",
+    default="",
+    callback=_sizes,
+    metavar="13,26",
+    help="The sizes of a generated pattern's blocks.",
+)
+@click.option(
+    "--repeat",
+    type=click.IntRange(1, 10_000),
+    default=5,
+    show_default=True,
+    metavar="N",
+    help="The calls whose median is the time.",
+)
+@click.option("--distributed", is_flag=True, help="Share the product among the ranks of mpiexec.")
 @dtype_option
 @seed_option
 @device_option
@@ -54,6 +79,7 @@ def main(
     rows: int | None,
     block_sizes: tuple[int, ...],
     repeat: int,
+    distributed: bool,
     dtype: str,
     seed: int,
     device: str | None,
@@ -62,20 +88,42 @@ def main(
     csv_file: Path | None,
 ) -> int:
     """Check and time A @ B for block matrices of one pattern; by default, a generated solid."""
-    eps, names = check_eps(eps), names or ("solid",)
-    for name in names:
-        if name not in GENERATED and not Path(name).exists():
-            raise SmmValueError(f"{name} is neither a file nor one of {', '.join(GENERATED)}")
-    check_outputs([json_file, csv_file], [Path(name) for name in names if name not in GENERATED])
-    backend = chosen_backend(device)
-    rows = rows or (_CPU_ROWS if backend.is_host else _GPU_ROWS)
-    patterns = [
-        generate_pattern(name, rows, block_sizes or GENERATED[name], seed)
-        if name in GENERATED
-        else read_pattern(Path(name))
-        for name in names
-    ]
-    baselines = {name: BASELINES[name](backend) for name in baseline_names}
+    names = names or ("solid",)
+
+    def load(is_host: bool) -> list[BlockPattern]:
+        for name in names:
+            if name not in GENERATED and not Path(name).exists():
+                raise SmmValueError(f"{name} is neither a file nor one of {', '.join(GENERATED)}")
+        files = [Path(name) for name in names if name not in GENERATED]
+        check_outputs([json_file, csv_file], files)
+        count = rows or (_CPU_ROWS if is_host else _GPU_ROWS)
+        return [
+            generate_pattern(name, count, block_sizes or GENERATED[name], seed)
+            if name in GENERATED
+            else read_pattern(Path(name))
+            for name in names
+        ]
+
+    if distributed:
+        peers = peers_of(None)
+        try:
+            with peers.together("smm-timer"):
+                if baseline_names:
+                    raise SmmValueError("--baseline runs on one device; leave --distributed out")
+                eps, backend = check_eps(eps), own_backend(peers, device)
+                patterns = peers.from_first(partial(load, backend.is_host))
+        except SmmError:
+            if peers.rank:  # Rank 0 speaks for all.
+                sys.exit(WRONG_CALL)
+            raise
+        measure = partial(on_ranks.measure, peers, backend, seed=seed, repeat=repeat)
+        if peers.rank:
+            return sum(not time_product(each, dtype, eps, measure)["ok"] for each in patterns)
+    else:
+        eps, backend = check_eps(eps), chosen_backend(device)
+        patterns = load(backend.is_host)
+        baselines = {name: BASELINES[name](backend) for name in baseline_names}
+        measure = partial(products.measure, backend, seed=seed, repeat=repeat, baselines=baselines)
     about = {"device": backend.describe(), "seed": seed}
     announce("matmul", len(patterns), "patterns", backend.describe())
 
@@ -83,7 +131,7 @@ def main(
     try:
         with show_progress(len(patterns)) as progress:
             for pattern in patterns:
-                results.append(time_product(backend, pattern, dtype, eps, seed, repeat, baselines))
+                results.append(time_product(pattern, dtype, eps, measure))
                 progress.advance(_line(results[-1], baseline_names))
     finally:
         save_reports(about, results, json_file, csv_file)
@@ -93,14 +141,18 @@ def main(
 def _line(result: dict[str, Any], baselines: Sequence[str]) -> str:
     if not result["ok"]:
         return one_line(f"ERROR {result['pattern']} {result['failure']}")
-    words = [f"OK {one_line(result['pattern'])} GFlop/s {figure(result['gflops'])}"]
-    words += [
-        f"{key} {figure(result[key])}"
-        for key in ("planned_ms", "symbolic_ms", "whole_ms", "first_ms")
-    ]
-    words.append(f"products {result['products']}")
+    words = [f"OK {one_line(result['pattern'])} GFlop/s {_shown(result['gflops'])}"]
+    words += [f"{key} {_shown(result[key])}" for key in _FIELDS if key in result]
     for name in baselines:
         time = result[f"{name}_ms"]
         outcome = f"{figure(time)} ms {time / result['whole_ms']:.2f}x" if time else "failed"
         words.append(f"| {name} {outcome}")
-    return " ".join(words)
+    ranks = (
+        "# " + " ".join(f"{key} {_shown(value)}" for key, value in each.items())
+        for each in result.get("by_rank", ())
+    )
+    return "\n".join([" ".join(words), *ranks])
+
+
+def _shown(value: Any) -> str:
+    return figure(value) if isinstance(value, float) and value > 0 else str(value)

@@ -13,7 +13,9 @@ from smm._blocks.axis import checked_sizes, flat_integers, starts_of
 from smm._blocks.building import block_rows_of
 from smm._blocks.storage import read_arrays
 from smm._core.errors import SmmError, SmmValueError
+from smm._core.problem import make_problem
 from smm._core.stacks import check_range
+from smm._distributed.partition import square_terms
 
 GENERATED = {"solid": (13, 26), "molecule": (5, 9, 14, 18, 23), "scattered": (23,)}
 """Each kind of generated pattern, with its usual block sizes."""
@@ -38,12 +40,15 @@ class BlockPattern:
     def block_rows(self) -> NDArray[np.int64]:
         return block_rows_of(self.indptr, len(self.sizes), len(self.indices))
 
-    def square_costs(self) -> tuple[int, int]:
-        """Return the block products, and the multiply-adds, in this pattern times itself."""
-        rows, sizes = self.block_rows, self.sizes.astype(np.int64)
-        widths = np.bincount(rows, sizes[self.indices], len(sizes)).astype(np.int64)
-        products = np.diff(self.indptr)[self.indices].sum()
-        return int(products), int((sizes[rows] * (sizes * widths)[self.indices]).sum())
+    @property
+    def products(self) -> int:
+        """The block products in this pattern times itself."""
+        return int(np.diff(self.indptr)[self.indices].sum())
+
+    def row_flops(self, dtype: str) -> NDArray[np.int64]:
+        """Return each row's operations in them."""
+        terms = square_terms(self.sizes, self.block_rows, self.indices).astype(np.int64)
+        return terms * make_problem((1, 1, 1), dtype).flops
 
     def filled(self, dtype: str, seed: int) -> tuple[NDArray[Any], ...]:
         """Return the arguments of `from_blocks`, with random blocks that have these norms."""

@@ -15,7 +15,7 @@ from smm._backends.base import Backend
 from smm._blocks.matrix import BlockMatrix
 from smm._blocks.products import matmul, plan_matmul
 from smm._core.errors import SmmError, host_memory
-from smm._core.problem import Problem, Triplet, make_problem
+from smm._core.problem import Problem, Triplet
 from smm._timer.baselines import open_gpu_blas
 from smm._timer.patterns import BlockPattern
 from smm._timer.product_check import HostBlocks, ProductCheck
@@ -25,36 +25,30 @@ Baseline = Callable[[BlockMatrix, BlockMatrix], tuple[Callable[[], Any], Callabl
 
 
 def time_product(
-    backend: Backend,
-    pattern: BlockPattern,
-    dtype: str,
-    eps: float,
-    seed: int,
-    repeat: int,
-    baselines: Mapping[str, Baseline],
+    pattern: BlockPattern, dtype: str, eps: float, measure: Callable[..., dict[str, Any]]
 ) -> dict[str, Any]:
     """Return the results for A @ B, both of one pattern. Only a right answer has times."""
-    products, terms = pattern.square_costs()
-    row = {"pattern": pattern.name, "rows": len(pattern.sizes), "products": products}
+    row = {"pattern": pattern.name, "rows": len(pattern.sizes), "products": pattern.products}
     row |= {"dtype": dtype, "eps": eps, "ok": False, "gflops": None}
     try:
         with host_memory():
-            flops = terms * make_problem((1, 1, 1), dtype).flops
-            return row | _measure(backend, pattern, dtype, eps, seed, repeat, baselines, flops)
+            return row | measure(pattern, dtype, eps)
     except SmmError as error:
         return row | {"failure": str(error)}
 
 
-def _measure(
+def measure(
     backend: Backend,
     pattern: BlockPattern,
     dtype: str,
     eps: float,
+    *,
     seed: int,
     repeat: int,
     baselines: Mapping[str, Baseline],
-    flops: int,
 ) -> dict[str, Any]:
+    """Return the results on one device."""
+    flops = int(pattern.row_flops(dtype).sum())
     arrays = [pattern.filled(dtype, seed + offset) for offset in (0, 1)]
     check = ProductCheck(HostBlocks(arrays[0]), HostBlocks(arrays[1]), seed)
 

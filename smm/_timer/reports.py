@@ -132,9 +132,9 @@ def json_text(about: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> st
 
 
 def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Return the rows without their messages and parameters."""
+    """Return the rows without their messages, parameters and single ranks."""
     keys = dict.fromkeys(key for row in rows for key in row)
-    columns = [*(key for key in keys if key not in ("failure", "parameters")), "version"]
+    columns = [*(key for key in keys if key not in ("failure", "parameters", "by_rank")), "version"]
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()

@@ -1,0 +1,1 @@
+"""Block matrices over MPI: who holds which rows, and how blocks travel."""

@@ -1,0 +1,52 @@
+"""Scattered stretches of a flat array, read or written as one sequence."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smm._backends.base import Backend
+from smm._backends.teams import Teams
+from smm._blocks.axis import starts_of
+
+_LONGEST_COPIED = 2048
+"""Elements for one team at a time."""
+
+
+class Spans(NamedTuple):
+    starts: NDArray[np.int64]
+    """In the array."""
+    places: NDArray[np.int64]
+    """In the sequence, and where that ends."""
+
+    @classmethod
+    def whole(cls, length: int) -> Self:
+        return cls(np.zeros(1, np.int64), np.array([0, length], np.int64))
+
+    @classmethod
+    def of_blocks(cls, offsets: NDArray[np.int64], blocks: NDArray[Any]) -> Self:
+        """Return some blocks' elements, given where all start and the last ends."""
+        starts, ends = offsets[blocks], offsets[blocks + 1]
+        is_first = np.ones(len(blocks) + 1, bool)
+        is_first[1:-1] = starts[1:] != ends[:-1]
+        return cls(starts[is_first[:-1]], starts_of(ends - starts)[is_first])
+
+    @property
+    def length(self) -> int:
+        return int(self.places[-1])
+
+    def at(self, places: NDArray[Any]) -> NDArray[np.int64]:
+        """Return where some places of the sequence are in the array."""
+        spans = np.searchsorted(self.places, places, "right") - 1
+        found: NDArray[np.int64] = self.starts[spans] + places - self.places[spans]
+        return found
+
+
+def copy_spans(backend: Backend, destination: Any, to: Spans, source: Any, taken: Spans) -> None:
+    """Start to copy one sequence to another of the same length, on a device."""
+    steps = np.arange(0, to.length, _LONGEST_COPIED)
+    cuts = np.unique(np.concatenate((to.places, taken.places, steps)))
+    pieces = np.column_stack((taken.at(cuts[:-1]), to.at(cuts[:-1]), np.diff(cuts)))
+    Teams(backend, len(pieces), to.length).run(
+        "copy", source.dtype, backend.upload(pieces), source, destination
+    )
