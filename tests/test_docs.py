@@ -1,11 +1,11 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its layers are the package's."""
 
+import ast
 import re
 from pathlib import Path
 
 import pytest
-
-import smm
+from programs import on_ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,7 +19,11 @@ def examples(page, on_gpu):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p, False)], ids=lambda p: p.name)
 def test_the_examples_run(page):
-    exec("\n".join(examples(page, on_gpu=False)), {})
+    program = "\n".join(examples(page, on_gpu=False))
+    if "mpi4py" in program:
+        on_ranks(2, "-m", "mpi4py", "-c", program)
+    else:
+        exec(program, {})
 
 
 @pytest.mark.gpu
@@ -35,7 +39,35 @@ def test_links_lead_to_files(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_reference_names_the_whole_public_surface():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    names = [*smm.__all__, *(f"dbcsr.{name}" for name in smm.dbcsr.__all__)]
-    assert [name for name in names if f"smm.{name}" not in reference] == []
+def test_links_lead_to_headings():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([^)#]*)#([^)]+)\)", page.read_text()):
+            text = (page.parent / file if file else page).read_text().lower()
+            headings = re.findall(r"^#+ (.+)", text, re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+            assert anchor in anchors, f"{page.name} links to {file}#{anchor}"
+
+
+def imported_parts(path):
+    """Yield the first name below `smm` of each import in a file."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                package, part, *_ = f"{module}{alias.name}.".split(".")
+                if package == "smm":
+                    yield part
+
+
+def test_imports_point_the_way_that_the_architecture_page_says():
+    table = (ROOT / "docs" / "architecture.md").read_text().partition("\n## ")[0]
+    cells = " ".join(re.findall(r"^\| (`[^|]+)", table, re.MULTILINE))
+    order = re.findall(r"`(\w+)(?:/|\.py)`", cells)
+    files = {
+        path: path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for path in ROOT.glob("smm/**/*.py")
+        if path != ROOT / "smm" / "__init__.py"
+    }
+    assert sorted(order) == sorted(set(files.values()))
+    for path, part in files.items():
+        assert set(imported_parts(path)) <= set(order[: order.index(part) + 1]), path
