@@ -42,7 +42,11 @@ from smm._tuning.tables import user_table
 @entries_option
 @method_options
 @click.option(
-    "--init", type=click.Choice(list(LARGEST_VALUES)), default="random", show_default=True
+    "--init",
+    type=click.Choice(list(LARGEST_VALUES)),
+    default="random",
+    show_default=True,
+    help="Values from -1 to 1, or small whole numbers.",
 )
 @baseline_option(BASELINES)
 @click.option("--compare", type=FILE, help="A CSV file of m, n, k and gflops, to show ratios to.")
@@ -64,7 +68,7 @@ def main(
 ) -> int:
     """Check stack kernels against numpy.einsum in every element, and time the right ones.
 
-    The exit status is the number of errors, at most 254, or 255 for a wrong call. For tiles and
+    The exit status is the number of errors, at most 254, or 255 for a wrong call. For packing and
     block matrices, see smm-timer pack --help and smm-timer matmul --help.
     """
     cases = selection.cases(entries)

@@ -58,10 +58,9 @@ def baseline_option(known: Iterable[str]) -> Callable[[Callable[..., int]], Call
 
 def report_options(command: Callable[..., int]) -> Callable[..., int]:
     """Give a command `json_file` and `csv_file`."""
-    command = click.option("--csv", "csv_file", type=FILE, help="Write the results as CSV.")(
-        command
-    )
-    return click.option("--json", "json_file", type=FILE, help="Write them as JSON.")(command)
+    as_json = click.option("--json", "json_file", type=FILE, help="Write the results as JSON.")
+    as_csv = click.option("--csv", "csv_file", type=FILE, help="Write the results as CSV.")
+    return as_json(as_csv(command))
 
 
 def announce(title: str, count: int, things: str, device: str) -> None:

@@ -49,10 +49,10 @@ def main(
     table: Path | None,
     again: bool,
 ) -> int:
-    """Tune kernels for a device; by default, the autotuned triplets.
+    """Tune stack kernels for a device; by default, the autotuned triplets.
 
-    The library uses the table at once. The exit status is the number of triplets for which no
-    kernel was right, or 255 for a wrong call.
+    Stacks use the table at once; block matrices have kernels of their own. The exit status is the
+    number of triplets for which no kernel was right, or 255 for a wrong call.
     """
     if math.isnan(budget):
         raise click.BadParameter("nan is not a number of seconds", param_hint="--budget")
