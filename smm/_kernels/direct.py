@@ -54,7 +54,7 @@ class Direct(DeviceParameters):
     warps: int = knob(1, 2, 4, 8, 16)
     """In a thread block."""
 
-    def layout(self, problem: Problem, target: Target) -> DirectLayout:
+    def layout(self, problem: Problem, target: Target, *, outbox: bool = True) -> DirectLayout:
         m, n, k = problem.triplet
         engine = make_engine(self.engine, problem, target)
         tile, row_tiles, column_tiles = _split(m, n, engine, self.rows, self.columns)
@@ -68,7 +68,7 @@ class Direct(DeviceParameters):
         most_registers = min(_REGISTERS, target.lane_registers(warps) - 40)
         if registers > most_registers or shared_bytes > _MOST_SHARED_BYTES:
             raise UnfitError
-        outbox_bytes = _outbox_bytes(problem, target, tile, warps)
+        outbox_bytes = _outbox_bytes(problem, target, tile, warps) if outbox else 0
         shared_bytes += warps * outbox_bytes
         uses = {"loads": True, "pairs": problem.is_complex}
         uses |= {"shared": shared_bytes > 0, "adds": outbox_bytes > 0}

@@ -88,10 +88,8 @@ def _general_for_gpu(element: ElementType, target: Target) -> Iterable[tuple[Sta
         parameters = Direct(
             _GPU_CHUNK, engine.name, side, side, problem.triplet.k, 1, 1, _GPU_WARPS
         )
-        layout, name = parameters.layout(problem, target), f"smm_general_{element.dtype}_{side}"
-        # It adds to c from its registers, and so needs no outbox.
-        primitives = tuple(each for each in layout.primitives if each not in ("shared", "adds"))
-        layout = replace(layout, shared_bytes=0, outbox_bytes=0, primitives=primitives)
+        layout = parameters.layout(problem, target, outbox=False)  # It adds from its registers.
+        name = f"smm_general_{element.dtype}_{side}"
         source = render("library/gpu_general", name, target, problem=problem, layout=layout)
         row = StackKernel(name, element, Triplet(side, side, 0), _numbers(layout, parameters))
         yield row, _with_entry(source, target)
