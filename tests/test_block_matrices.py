@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -390,3 +391,14 @@ def test_so_many_small_blocks_that_a_warp_takes_several(backend):
     sizes = [3, 7] * 34
     A, a = matrix(backend, sizes, sizes, density=0.2)
     assert_equals(A @ A, a @ a, len(a))
+
+
+def test_a_matrix_does_not_keep_a_chain_of_transposes(cpu):
+    A, a = matrix(cpu, FEW, MANY)
+    X, patterns = A, weakref.WeakSet()
+    for _ in range(20):
+        X = X.T
+        patterns.add(X._values.pattern)
+    assert_equals(X, a)
+    assert len(patterns) <= 3
+    assert A.T.T._values.pattern is A.T.T._values.pattern

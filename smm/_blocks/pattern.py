@@ -12,6 +12,9 @@ from smm._backends.teams import Teams
 from smm._blocks.axis import Axis, check_block_count, starts_of
 from smm._blocks.locality import Lines, walk
 
+_MOST_KEEPERS = 2
+"""Else `X = X.T` in a loop would leave every pattern alive, for as long as the first."""
+
 
 @dataclass(eq=False)
 class Pattern:
@@ -33,6 +36,8 @@ class Pattern:
     """The ways in which it has been cut for products on a GPU."""
     _host_indices: NDArray[np.int32] | None = field(default=None, repr=False)
     _transposed: tuple["Pattern", Any] | None = field(default=None, repr=False)
+    _keepers: int = field(default=0, repr=False)
+    """The length of the chain of patterns that keep this one as their transpose."""
 
     @classmethod
     def from_host(
@@ -96,13 +101,16 @@ class Pattern:
 
     def transposed(self) -> tuple["Pattern", Any]:
         """Return the transpose's pattern, and the offset there of each block here."""
-        if self._transposed is None:
-            order = np.argsort(self.host_indices, kind="stable")
-            blocks = self.host_indices[order], self.host_block_rows[order]
-            other = Pattern.from_host(self.backend, self.columns, self.rows, *blocks)
-            other.row_order, other.column_order = self.column_order, self.row_order
-            self._transposed = other, other.offsets_in_order(order)
-        return self._transposed
+        if self._transposed:
+            return self._transposed
+        order = np.argsort(self.host_indices, kind="stable")
+        blocks = self.host_indices[order], self.host_block_rows[order]
+        other = Pattern.from_host(self.backend, self.columns, self.rows, *blocks)
+        other.row_order, other.column_order = self.column_order, self.row_order
+        found = other, other.offsets_in_order(order)
+        if self._keepers < _MOST_KEEPERS:
+            self._transposed, other._keepers = found, self._keepers + 1
+        return found
 
     def offsets_in_order(self, order: NDArray[Any]) -> Any:
         """Return the blocks' offsets on the device, with that of block i at place `order[i]`."""
