@@ -98,8 +98,10 @@ class System(NamedTuple):
 
 
 def read(path: str) -> dict[str, Any]:
-    with Path(path).open("rb") as file:
-        return dict(np.lib.npyio.NpzFile(file))
+    with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        if damaged := zipfile.ZipFile(file).testzip():
+            raise zipfile.BadZipFile(f"{damaged} is damaged")
+        return dict(archive)
 
 
 def load(path: str | None, atoms: int, eps: float, device: str | None) -> System:

@@ -38,3 +38,12 @@ def test_systems_without_an_answer_get_a_message(tmp_path):
 def test_without_mpi_the_message_names_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     assert "pip install mpi4py" in run(tmp_path, {}, "--distributed").output
+
+
+def test_a_damaged_file_gives_no_energy(tmp_path):
+    path = tmp_path / "system.npz"
+    np.savez(path, **EXAMPLE["model"](10))
+    data = bytearray(path.read_bytes())
+    data[data.index(b"\x93NUMPY", data.index(b"H.npy")) + 8] ^= 16  # The header's length.
+    path.write_bytes(data)
+    assert "H.npy is damaged" in CliRunner().invoke(EXAMPLE["main"], [str(path)]).output

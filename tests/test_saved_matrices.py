@@ -1,5 +1,6 @@
 """Saved matrices open whole, and a file that cannot be opened is named with its fault."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -74,3 +75,15 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         (2 * A).save(tmp_path / "a.npz")
     assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
     np.testing.assert_array_equal(BlockMatrix.load(tmp_path / "a.npz").to_dense(), DENSE)
+
+
+def test_a_damaged_header_of_a_large_array_is_refused(tmp_path):
+    """NumPy may then stop before the array's end, where the checksum is compared."""
+    path = tmp_path / "harmed.npz"
+    BlockMatrix.from_dense(np.ones((100, 100)), [50, 50], device="cpu").save(path)
+    whole = path.read_bytes()
+    header = whole.index(b"\x93NUMPY", whole.index(b"data.npy"))
+    for place, bit in itertools.product(range(header, header + 128), (1, 16, 64)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :])
+        with pytest.raises(smm.SmmError, match=r"harmed\.npz.*damaged"):
+            BlockMatrix.load(path, device="cpu")

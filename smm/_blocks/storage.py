@@ -61,6 +61,9 @@ def read_arrays(path: Path) -> dict[str, Any]:
     """Return all that an .npz file holds. It never unpickles."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            # NumPy may stop short of an array's end, and then its checksum is never compared.
+            if damaged := zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile(f"{damaged} fails its check")
             return {key: np.asarray(value) for key, value in archive.items()}
     except OSError as error:
         raise SmmValueError(f"cannot read {path}: {error.strerror or error}") from error
