@@ -118,3 +118,13 @@ def test_after_a_failed_compilation_the_manifest_describes_the_files(
     assert earlier.read_text() == "earlier"
     listed = [(kernel["m"], "binary" in kernel) for kernel in manifest(tmp_path)["kernels"]]
     assert listed == [(5, False), (6, True)]
+
+
+def test_a_replaced_source_keeps_its_permissions_and_a_loop_of_links_is_named(command, tmp_path):
+    source = tmp_path / "smm_d_5x5x5_nn_deterministic.c"
+    source.touch(0o600)
+    assert command("generate", "5x5x5 --target c --out .")[0] == 0
+    assert ("5x5x5" in source.read_text(), source.stat().st_mode & 0o777) == (True, 0o600)
+    (tmp_path / "loop").symlink_to("loop")
+    status, _, message = command("generate", "5x5x5 --target c --out loop")
+    assert (status, "cannot write loop" in message) == (255, True)

@@ -1,6 +1,7 @@
 """Saved matrices open whole, and a file that cannot be opened is named with its fault."""
 
 import itertools
+import os
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +88,23 @@ def test_a_damaged_header_of_a_large_array_is_refused(tmp_path):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :])
         with pytest.raises(smm.SmmError, match=r"harmed\.npz.*damaged"):
             BlockMatrix.load(path, device="cpu")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_replaced_file_keeps_its_permissions_and_links(tmp_path, mode):
+    path, link = tmp_path / ("a" * 250), tmp_path / "link"
+    path.touch()
+    path.chmod(mode)
+    link.symlink_to(path)
+    BlockMatrix.load(FORMAT_1).save(link)
+    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, mode)
+    np.testing.assert_array_equal(BlockMatrix.load(path).to_dense(), DENSE)
+
+
+@pytest.mark.parametrize("name", ["pipe", "loop", ".", "null\0"], ids=repr)
+def test_only_a_regular_file_is_replaced(tmp_path, name):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(smm.SmmError, match=r"cannot write|null character"):
+        BlockMatrix.load(FORMAT_1).save(tmp_path / name)
+    assert [path.is_file() for path in tmp_path.iterdir()] == [False, False]

@@ -12,7 +12,7 @@ from smm._backends.devices import chosen_backend
 from smm._blocks import building
 from smm._blocks.values import Values
 from smm._core.errors import SmmError, SmmIndexError, SmmTypeError, SmmValueError
-from smm._core.files import replacing
+from smm._core.files import rewriting
 
 FORMAT, VERSION = "smm-block-matrix", 1
 _ARRAYS = ("row_sizes", "col_sizes", "indptr", "indices", "data")
@@ -22,7 +22,7 @@ def save(values: Values, name: Any) -> None:
     path = _path(name)
     arrays: dict[str, Any] = dict(zip(_ARRAYS, building.to_blocks(values), strict=True))
     try:
-        with replacing(path.resolve()) as temporary, temporary.open("wb") as file:
+        with rewriting(path) as temporary, temporary.open("wb") as file:
             np.savez(file, format=FORMAT, version=VERSION, **arrays)
             file.flush()
             os.fsync(file.fileno())
@@ -76,4 +76,7 @@ def read_arrays(path: Path) -> dict[str, Any]:
 def _path(name: Any) -> Path:
     if not isinstance(name, str | os.PathLike):
         raise SmmTypeError(f"path has type {type(name).__name__}; pass a string or a Path")
-    return Path(name)
+    path = Path(name)
+    if "\0" in str(path):
+        raise SmmValueError(f"path is {str(path)!r}; leave out the null character")
+    return path

@@ -14,7 +14,7 @@ from rich import progress
 from rich.console import Console
 
 from smm._core.errors import SmmError, SmmValueError, host_memory
-from smm._core.files import replacing
+from smm._core.files import real_path, rewriting
 
 WRONG_CALL = 255
 MOST_ERRORS = 254
@@ -107,16 +107,16 @@ def show_progress(total: int) -> Iterator[Progress]:
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
     """Refuse, before the work starts, a file that cannot be written or would replace another."""
-    taken = {path.resolve() for path in inputs if path}
+    taken = {real_path(path) for path in inputs if path}
     for path in filter(None, outputs):
         if _is_special(path):
             continue
-        if path.resolve() in taken:
+        if real_path(path) in taken:
             raise SmmValueError(
                 f"{path} is named twice, and would be overwritten; use another name"
             )
-        taken.add(path.resolve())
-        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        taken.add(real_path(path))
+        folder = next(parent for parent in real_path(path).parents if parent.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise SmmValueError(f"cannot write {path}: {folder} is not a writable folder")
 
@@ -129,8 +129,8 @@ def write_output(path: Path, content: str | bytes) -> None:
             with path.open("ab") as file:
                 file.write(data)
             return
-        path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path.resolve()) as temporary:
+        real_path(path).parent.mkdir(parents=True, exist_ok=True)
+        with rewriting(path) as temporary:
             temporary.write_bytes(data)
     except OSError as error:
         raise SmmError(f"cannot write {path}: {error.strerror}") from error

@@ -17,6 +17,7 @@ from smm._commands.selection import (
     selection_options,
     workload_option,
 )
+from smm._core.files import real_path
 from smm._core.version import __version__
 from smm._kernels.catalogue import to_settings
 from smm._timer.reports import figure, one_line
@@ -64,7 +65,7 @@ def main(
     check_outputs([table], selection.files)
     click.echo(f"# Device: {backend.describe()}")
     errors = tune(Bench(backend, cases, workload, seed=selection.seed), cases, table, budget, again)
-    if table.resolve().parent != user_directory().resolve() or table.suffix != SUFFIX:
+    if real_path(table).parent != real_path(user_directory()) or table.suffix != SUFFIX:
         click.echo(
             f"# To use the table, put it in {user_directory()} with a name ending in {SUFFIX}"
         )

@@ -1,8 +1,10 @@
 """Where the packaged data lives, and how files are read and replaced."""
 
+import errno
 import functools
 import os
 import secrets
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,9 +49,32 @@ def read_text(path: Path) -> str:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary name that becomes `path` on success, so that no reader sees half a file."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+    temporary = path.with_name(f".smm-{secrets.token_hex(8)}")
     try:
         yield temporary
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def rewriting(path: Path) -> Iterator[Path]:
+    """Do as `replacing` for a user's file: links to it stay, and so do its permissions."""
+    path = real_path(path)
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        mode = None
+    if mode and not stat.S_ISREG(mode):
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    with replacing(path) as temporary:
+        if mode:
+            temporary.touch(0o600)
+        yield temporary
+        if mode:
+            temporary.chmod(stat.S_IMODE(mode))
+
+
+def real_path(path: Path) -> Path:
+    """Follow links. Unlike Path's method, this leaves a loop to the OSError of the first use."""
+    return Path(os.path.realpath(path))

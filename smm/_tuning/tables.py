@@ -13,7 +13,7 @@ from typing import Any
 import platformdirs
 
 from smm._core.errors import SmmError, SmmValueError
-from smm._core.files import DATA_ROOT, folder_setting, read_text, replacing
+from smm._core.files import DATA_ROOT, folder_setting, read_text, real_path, rewriting
 from smm._core.problem import SCHEDULES, Problem, make_problem
 
 FORMAT, VERSION = "smm-tuning-table", 1
@@ -85,7 +85,7 @@ def read_table(path: Path) -> Table:
 
 def add_to_table(path: Path, additions: Table) -> None:
     """Merge entries into a table, under a lock. A table that cannot be read is left as it is."""
-    path = path.resolve()
+    path = real_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_name(f".{path.name}.lock").open("a") as lock:
@@ -97,7 +97,7 @@ def add_to_table(path: Path, additions: Table) -> None:
                 "device": additions.device,
                 "arch": additions.arch,
             }
-            with replacing(path) as temporary, temporary.open("w") as file:
+            with rewriting(path) as temporary, temporary.open("w") as file:
                 file.writelines(f"{json.dumps(row)}\n" for row in (header, *_rows(entries)))
                 file.flush()
                 os.fsync(file.fileno())
