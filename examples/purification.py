@@ -29,7 +29,7 @@ Matrix = TypeVar("Matrix", BlockMatrix, DistributedMatrix)
 
 def inverse_square_root(S: Matrix, eps: float) -> Matrix:
     """Return S^(-1/2) by the coupled Newton-Schulz iteration."""
-    identity = type(S).identity(S.row_sizes, dtype=S.dtype, device=S.device)
+    identity = S.identity_like()
     scale = S.gershgorin()[1]
     Y, Z, before = S / scale, identity, np.inf  # Y tends to S^(1/2), and Z to its inverse.
     for _ in range(MOST_STEPS):
@@ -47,7 +47,7 @@ def inverse_square_root(S: Matrix, eps: float) -> Matrix:
 
 def projector(H: Matrix, occupied: int, eps: float) -> Matrix:
     """Return the projector on H's lowest eigenvectors, by second-order spectral projection."""
-    identity = type(H).identity(H.row_sizes, dtype=H.dtype, device=H.device)
+    identity = H.identity_like()
     low, high = H.gershgorin()
     # Eigenvalues of exactly 0 or 1 would never move, so the bounds get a margin.
     margin = 0.01 * (high - low) or 1.0

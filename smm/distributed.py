@@ -192,8 +192,8 @@ class DistributedMatrix(Matrix):
     def _collected(self, own: Result) -> list[Result]:
         return self._peers.collect(own)
 
-    def _held_rows(self) -> Any:
-        return np.repeat(self.owners == self._peers.rank, self.row_sizes)
+    def _held_rows(self) -> NDArray[np.bool_]:
+        return np.equal(self.owners, self._peers.rank)
 
     def _place(self) -> str:
         return f"{self._peers.size} rank{'s' * (self._peers.size > 1)}, here {self.device}"

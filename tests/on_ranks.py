@@ -304,7 +304,7 @@ def test_a_communicator_of_the_users_own():
     C = A @ A
     half.send("mine", half.rank)
     assert pending.wait() == "mine"
-    assert_equals(C, a @ a, len(a))
+    assert_equals(C - A.identity_like(), a @ a - np.eye(len(a)), len(a))
     with pytest.raises(ValueError, match="different communicators"):
         A + spread(a, FEW)
     half.Free()

@@ -280,6 +280,11 @@ def test_blocks_may_come_in_any_order_and_are_copied(backend):
 
 def test_the_identity(backend):
     assert_equals(BlockMatrix.identity(MANY, dtype="complex64", device=backend.name), np.eye(120))
+    like = matrix(backend, MANY, MANY, "float32")[0].identity_like()
+    assert (like.dtype, like.device, like.row_sizes.tolist()) == ("float32", backend.name, MANY)
+    assert_equals(like, np.eye(120))
+    with pytest.raises(ValueError, match=r"row_sizes.*col_sizes"):
+        matrix(backend, [1, 2], [2, 1])[0].identity_like()
 
 
 def test_bsr_brings_its_sizes_and_duplicates_add_up():

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 
 MATRIX = """
     shape; dtype; device; row_sizes; col_sizes; nblocks; T; H
-    copy(); filter(eps); trace(); norm(); gershgorin()
+    copy(); identity_like(); filter(eps); trace(); norm(); gershgorin()
 """
 NAMES = {
     "smm": """

@@ -91,6 +91,14 @@ class Matrix(ABC):
         return self._transpose(conjugates=True)
 
     @operation
+    def identity_like(self) -> Self:
+        """Return the identity with this matrix's block sizes and dtype, in the same place."""
+        rows, columns = self._values.pattern.rows, self._values.pattern.columns
+        rows.check_matches(columns, "row_sizes", "col_sizes")
+        backend, held = self._values.pattern.backend, np.flatnonzero(self._held_rows())
+        return self._with(building.unit_rows(backend, rows, held, self.dtype))
+
+    @operation
     def filter(self, eps: float) -> Self:
         """Return the matrix without the blocks whose Frobenius norm is below eps."""
         return self._with(algebra.filtered(self._values, building.check_eps(eps)))
@@ -111,7 +119,7 @@ class Matrix(ABC):
     def gershgorin(self) -> tuple[float, float]:
         """Return bounds (low, high) on the real parts of the eigenvalues."""
         self._check_square("eigenvalues")
-        held = self._held_rows()
+        held = np.repeat(self._held_rows(), self.row_sizes)
         centres, radii = (each[held].real for each in self._values.discs(with_radii=True))
         own = (centres - radii).min(initial=math.inf), (centres + radii).max(initial=-math.inf)
         lows, highs = np.transpose(self._collected(own))
@@ -225,9 +233,9 @@ class Matrix(ABC):
         """Return each process's value."""
         return [own]
 
-    def _held_rows(self) -> Any:
-        """Return an index to the rows of elements that this process holds."""
-        return slice(None)
+    def _held_rows(self) -> NDArray[np.bool_]:
+        """Return, for each block row, whether this process holds it."""
+        return np.ones(len(self.row_sizes), bool)
 
     def _place(self) -> str:
         return self.device
