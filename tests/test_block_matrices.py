@@ -16,7 +16,7 @@ from test_properties import seeded
 import smm
 from smm import BlockMatrix
 from smm._backends import devices
-from smm._blocks import schedule
+from smm._blocks import schedule, symbolic
 from smm._core.problem import DTYPES
 
 FEW, MANY = [5, 13, 5, 5, 13], [1, 2, 3, 7, 9, 16, 17, 25, 40]
@@ -407,3 +407,22 @@ def test_a_matrix_does_not_keep_a_chain_of_transposes(cpu):
     assert_equals(X, a)
     assert len(patterns) <= 3
     assert A.T.T._values.pattern is A.T.T._values.pattern
+
+
+def test_long_stretches_of_empty_rows_cost_no_launches(backend, monkeypatch):
+    monkeypatch.setattr(symbolic, "_MOST_MASK_WORDS", {False: 1, True: 1})
+    monkeypatch.setattr(symbolic, "_LEAST_BATCH_ROWS", 3)
+    a, b = np.zeros((2, 200, 200))
+    a[np.ix_([5, 7, 8, 199], [0, 8, 90])], b[np.ix_([0, 90], [3, 199])] = 2, 3
+    A, B = (BlockMatrix.from_dense(each, [1] * 200, device=backend.name) for each in (a, b))
+    launched, run = [], symbolic.Teams.run
+
+    def counted(teams, template, *arguments, **switches):
+        launched.append(template)
+        run(teams, template, *arguments, **switches)
+
+    monkeypatch.setattr(symbolic.Teams, "run", counted)
+    assert_equals(A @ B, a @ b)
+    assert launched.count("marks") == 2 * 3
+    assert_equals((A + B).filter(2.5), b)
+    assert_equals(A - B, a - b)

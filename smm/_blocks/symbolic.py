@@ -1,9 +1,10 @@
 """New patterns, found on the device: of a product, of a sum, of a filtered matrix, and of tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from smm._backends.base import Backend
 from smm._backends.teams import Teams, zeros
@@ -75,7 +76,8 @@ def tile_pattern(pattern: Pattern, rows: Lineup | None, columns: Lineup | None) 
         return range(after_first - 1, end)
 
     axes = rows.tiles if rows else pattern.rows, columns.tiles if columns else pattern.columns
-    return _find(pattern.backend, *axes, _Marker("tiles", arguments, len(pattern), False, ranks_in))
+    marker = _Marker("tiles", arguments, len(pattern), False, ranks_in)
+    return _find(pattern.backend, *axes, marker, np.arange(len(axes[0])))
 
 
 class _Marker(NamedTuple):
@@ -91,13 +93,28 @@ class _Marker(NamedTuple):
 def _derive(source: str, factors: Factors, work: int) -> Pattern:
     a, b = factors.a, factors.b
     marker = _Marker(source, (*factors.arguments, factors.cut), work, factors.cut > 0)
-    pattern = _find(a.backend, a.rows, b.columns, marker)
+    indptr = a.host_indptr + b.host_indptr if source == "union" else a.host_indptr
+    pattern = _find(a.backend, a.rows, b.columns, marker, np.flatnonzero(np.diff(indptr)))
     pattern.inherit_orders(a, b)
     return pattern
 
 
-def _find(backend: Backend, rows: Axis, columns: Axis, marker: _Marker) -> Pattern:
-    """Mark each row's columns in a bit mask, count them, and then write them down."""
+def _batches(wanted: NDArray[Any], size: int, end: int) -> Iterator[range]:
+    """Cover some rows with ranges. A rank's share of a matrix leaves long gaps between them."""
+    place = 0
+    while place < len(wanted):
+        first = int(wanted[place])
+        yield range(first, min(first + size, end))
+        place = int(np.searchsorted(wanted, first + size))
+
+
+def _find(
+    backend: Backend, rows: Axis, columns: Axis, marker: _Marker, wanted: NDArray[Any]
+) -> Pattern:
+    """Mark each row's columns in a bit mask, count them, and then write them down.
+
+    Only the `wanted` rows can have any.
+    """
     groups = ceil_div(len(columns), 32 * 32)
     summaries = ceil_div(groups, 32)
     pitch = summaries + 32 * groups
@@ -105,14 +122,15 @@ def _find(backend: Backend, rows: Axis, columns: Axis, marker: _Marker) -> Patte
     most_words = min(max(marker.work, _LEAST_MASK_WORDS), _MOST_MASK_WORDS[backend.is_host])
     at_once = min(max(len(rows), 1), max(most_words // max(pitch, 1), _LEAST_BATCH_ROWS))
     masks, is_batched = zeros(backend, (at_once * pitch,), np.uint32), at_once < len(rows)
+    batches = list(_batches(wanted, at_once, len(rows)))
+    covered = sum(map(len, batches))
 
     def run(per_row: Any, *outputs: Any, marks: bool) -> None:
         halves = [
             backend.view(per_row, half * (len(rows) + 1), (len(rows) + 1,)) for half in (0, 1)
         ]
-        for first in range(0, len(rows), at_once):
-            batch = range(first, min(first + at_once, len(rows)))
-            work = marker.work * len(batch) // len(rows)
+        for batch in batches:
+            first, work = batch.start, marker.work * len(batch) // covered
             if marks:
                 items = marker.items_for(batch)
                 parts = 1 if backend.is_host else min(_MOST_PARTS, ceil_div(_GPU_TEAMS, len(items)))
@@ -126,7 +144,9 @@ def _find(backend: Backend, rows: Axis, columns: Axis, marker: _Marker) -> Patte
             )  # fmt: skip
 
     # Each row's blocks, and then its elements, travel in one array.
-    counts = backend.ordered((2, len(rows) + 1), np.int64)
+    shape = 2, len(rows) + 1
+    has_gaps = covered < len(rows)
+    counts = zeros(backend, shape, np.int64) if has_gaps else backend.ordered(shape, np.int64)
     run(counts, None, None, None, marks=True)
     starts = np.stack([starts_of(half[:-1]) for half in backend.download(counts)])
     blocks, elements = starts[:, -1].tolist()
