@@ -50,6 +50,7 @@ def hip(pytestconfig):
         return devices.named_backend("hip")
     except smm.DeviceError as error:
         if pytestconfig.option.markexpr == "hip":
+            pytestconfig.option.maxfail = 1  # Every other test would say the same.
             raise
         pytest.skip(f"needs an AMD GPU: {error}")
 
