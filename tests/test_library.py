@@ -422,7 +422,7 @@ def run_fortran(built, folder, program):
     """Compile the module's source into a program, with run-time checks, and return its words."""
     (folder / "user.f90").write_text(program)
     run(
-        *("gfortran", "-std=f2008", "-fcheck=all", "-Wall", "-Werror", "-J", folder),
+        *("gfortran", "-std=f2018", "-fcheck=all", "-Wall", "-Werror", "-J", folder),
         *(built("c").parent / "include/smm.f90", "-c", "-o", folder / "smm.o"),
     )
     run(
@@ -445,6 +445,44 @@ def test_fortran_threads_call_a_module_that_was_built_without_openmp(built, tmp_
         end
     """
     assert run_fortran(built, tmp_path, program) == ["0", "0"]
+
+
+def test_fortran_refuses_a_section_of_components_and_does_not_copy_it(built, tmp_path):
+    program = """
+        use smm
+        type pair; real :: x, y; end type
+        type(pair) :: q(4) = pair(1, 2)
+        complex :: z(4) = 0
+        real :: a(4) = 1
+        integer :: stack(3, 1) = 1
+        print *, smm_multiply(2, 2, 2, a, a, q%x, stack), smm_multiply(2, 2, 2, a, a, z%re, stack)
+        print *, smm_multiply(2, 2, 2, q%y, a, a, stack), smm_transpose(2, 2, q%x, [1])
+        print *, count(q%x /= 1 .or. q%y /= 2 .or. z /= 0 .or. a /= 1)
+        end
+    """
+    assert list(map(int, run_fortran(built, tmp_path, program))) == [*[BAD_POINTER] * 4, 0]
+
+
+def test_fortran_threads_get_their_own_messages(built, tmp_path):
+    program = """
+        use smm
+        integer :: lengths(0:1), wrong = 0, i
+        lengths = [len(smm_message(0)), len(smm_message(-3))]
+        !$omp parallel do num_threads(2) reduction(+:wrong)
+        do i = 1, 2000000
+          if (length(-3 * mod(i, 2)) /= lengths(mod(i, 2))) wrong = wrong + 1
+        end do
+        print *, wrong, lengths(0) == lengths(1)
+        contains
+          integer function length(status)
+            integer :: status
+            character(99) :: text
+            text = smm_message(status)
+            length = len_trim(text)
+          end
+        end
+    """
+    assert run_fortran(built, tmp_path, program) == ["0", "F"]
 
 
 def test_fortran_checks_the_longest_and_the_shortest_stacks_as_c_does(built, tmp_path):
