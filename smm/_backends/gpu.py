@@ -167,6 +167,19 @@ class GpuBackend(Backend, ABC):
         factor = beta if c.dtype.kind == "c" else beta.real
         queue.launch(self._scalers[c.dtype], blocks, _SCALE_THREADS, 0, c.pointer, count, factor)
 
+    def download(self, array: Any, stream: Any = None) -> NDArray[Any]:
+        found = look_at("the array", array)
+        if not found.nbytes:
+            return np.empty(found.shape, found.dtype)
+        before, nbytes = found.span()
+        memory = np.empty(nbytes, np.uint8)
+        self.fetch(memory, found.pointer - before, found, stream)
+        return np.ndarray(found.shape, found.dtype, memory, before, found.strides)
+
+    @abstractmethod
+    def fetch(self, memory: NDArray[Any], pointer: int, array: Operand, stream: Any) -> None:
+        """Wait for an array, and fill host memory with its bytes from `pointer` on."""
+
     def view(self, array: DeviceArray, start: int, shape: tuple[int, ...]) -> DeviceArray:
         pointer = array.pointer + start * array.dtype.itemsize
         return DeviceArray(array.owner, pointer, shape, array.dtype)

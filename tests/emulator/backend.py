@@ -112,8 +112,8 @@ class EmulatedBackend(GpuBackend):
         uploaded.owner[...] = array
         return uploaded
 
-    def download(self, array, stream=None):
-        return _on_host(array).copy()
+    def fetch(self, memory, pointer, array, stream):
+        memory[:] = memory_at(pointer, memory.nbytes)
 
     def copy(self, destination, source):
         np.copyto(_on_host(destination), _on_host(source), casting="no")

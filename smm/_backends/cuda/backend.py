@@ -156,13 +156,8 @@ class CudaBackend(GpuBackend):
                 self._uploads.synchronize()
         return copy
 
-    def download(self, array: Any, stream: Any = None) -> NDArray[Any]:
-        found = look_at("the array", array)
-        if not found.nbytes:
-            return np.empty(found.shape, found.dtype)
-        before, nbytes = found.span()
-        memory = np.empty(nbytes, np.uint8)
-        with self.queue(stream, found) as queue:
+    def fetch(self, memory: NDArray[Any], pointer: int, array: Operand, stream: Any) -> None:
+        with self.queue(stream, array) as queue:
             handle = queue.joined
             if self._streams.is_capturing:
                 raise SmmValueError(
@@ -170,9 +165,8 @@ class CudaBackend(GpuBackend):
                     "make a plan beforehand, or pass check=False"
                 )
         with self.current():
-            libcuda.copy_bytes(memory.ctypes.data, found.pointer - before, nbytes, handle)
+            libcuda.copy_bytes(memory.ctypes.data, pointer, memory.nbytes, handle)
             libcuda.synchronize_stream(handle)
-        return np.ndarray(found.shape, found.dtype, memory, before, found.strides)
 
     def copy(self, destination: Any, source: Any) -> None:
         to, origin = look_at("the copy", destination), look_at("the source", source)

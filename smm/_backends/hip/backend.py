@@ -101,15 +101,10 @@ class HipBackend(GpuBackend):
                 call("hipMemcpy", copy.pointer, array.ctypes.data, array.nbytes, kind)
         return copy
 
-    def download(self, array: Any, stream: Any = None) -> NDArray[Any]:
-        found = look_at("the array", array)
-        if not found.nbytes:
-            return np.empty(found.shape, found.dtype)
-        before, nbytes = found.span()
-        memory, kind = np.empty(nbytes, np.uint8), _COPIES.hipMemcpyDeviceToHost
-        with self.queue(stream, found):
-            call("hipMemcpy", memory.ctypes.data, found.pointer - before, nbytes, kind)
-        return np.ndarray(found.shape, found.dtype, memory, before, found.strides)
+    def fetch(self, memory: NDArray[Any], pointer: int, array: Operand, stream: Any) -> None:
+        kind = _COPIES.hipMemcpyDeviceToHost
+        with self.queue(stream, array):
+            call("hipMemcpy", memory.ctypes.data, pointer, memory.nbytes, kind)
 
     def copy(self, destination: Any, source: Any) -> None:
         to, origin = look_at("the copy", destination), look_at("the source", source)
