@@ -120,9 +120,10 @@ class Matrix(ABC):
         """Return bounds (low, high) on the real parts of the eigenvalues."""
         self._check_square("eigenvalues")
         held = np.repeat(self._held_rows(), self.row_sizes)
-        centres, radii = (each[held].real for each in self._values.discs(with_radii=True))
-        own = (centres - radii).min(initial=math.inf), (centres + radii).max(initial=-math.inf)
-        lows, highs = np.transpose(self._collected(own))
+        centres, radii = self._values.discs(with_radii=True)
+        low = (centres.real - radii).min(initial=math.inf, where=held)
+        high = (centres.real + radii).max(initial=-math.inf, where=held)
+        lows, highs = np.transpose(self._collected((low, high)))
         return (float(lows.min()), float(highs.max())) if self.shape[0] else (0.0, 0.0)
 
     @operation
