@@ -39,7 +39,13 @@ class StackPlan:
     """
 
     def __init__(
-        self, backend: Backend, choice: Choice, runs: Runs, block_counts: Sequence[int]
+        self,
+        backend: Backend,
+        choice: Choice,
+        runs: Runs,
+        block_counts: Sequence[int],
+        *,
+        once: bool = False,
     ) -> None:
         kernel, problem = choice.kernel, choice.kernel.problem
         self._backend, self._dtype = backend, problem.numpy_dtype
@@ -48,7 +54,7 @@ class StackPlan:
         if len(runs):
             parameters = kernel.parameters.for_runs(len(runs.entries) / len(runs))
             kernel = Kernel.if_fit(problem, kernel.target, parameters) or kernel
-            self._product = backend.bind(kernel, runs)
+            self._product = backend.bind(kernel, runs, once=once)
             self._fuses_beta = self._product.scales_named_blocks and len(runs) == block_counts[2]
         self._info = PlanInfo(backend.name, choice.source, to_settings(kernel.parameters))
 
@@ -144,7 +150,7 @@ def plan_stack(
     The arguments are those of `multiply_stack`. The values of a, b and c are not read, and
     `stream` only says where a stack on the GPU may still be being written.
     """
-    return _plan(a, b, c, stack, op_a, op_b, deterministic, device, stream)
+    return _plan(a, b, c, stack, op_a, op_b, deterministic, device, stream, once=False)
 
 
 def multiply_stack(
@@ -174,14 +180,14 @@ def multiply_stack(
             where the arrays are.
         stream: A GPU stream or its handle. By default, the one that the arrays are on.
     """
-    plan = _plan(a, b, c, stack, op_a, op_b, deterministic, device, stream)
+    plan = _plan(a, b, c, stack, op_a, op_b, deterministic, device, stream, once=True)
     return plan(a, b, c, alpha=alpha, beta=beta, stream=stream)
 
 
 @host_memory()
 def _plan(
     a: Any, b: Any, c: Any, stack: Any, op_a: Any, op_b: Any, deterministic: Any, device: Any,
-    stream: Any,
+    stream: Any, *, once: bool,
 ) -> StackPlan:  # fmt: skip
     left, right, out = operand("a", a), operand("b", b), operand("c", c, output=True)
     check_apart(out, left, right)
@@ -192,7 +198,8 @@ def _plan(
         check_stack_form("stack", found.shape, found.dtype)
     counts = left.shape[0], right.shape[0], out.shape[0]
     runs = Runs(checked_entries(on_host("stack", stack, stream), counts))
-    return StackPlan(backend, choose_kernel(problem, backend.target, backend.model), runs, counts)
+    choice = choose_kernel(problem, backend.target, backend.model)
+    return StackPlan(backend, choice, runs, counts, once=once)
 
 
 def _problem_of(

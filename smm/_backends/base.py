@@ -54,8 +54,8 @@ class Backend(ABC):
         """The compiler for this device."""
 
     @abstractmethod
-    def bind(self, kernel: Kernel, runs: Runs) -> Product:
-        """Compile and load a kernel, and prepare a stack for it."""
+    def bind(self, kernel: Kernel, runs: Runs, *, once: bool = False) -> Product:
+        """Compile and load a kernel, and prepare a stack for many calls, or only for `once`."""
 
     @abstractmethod
     def bind_in_place(self, kernel: Kernel, entries: Operand) -> Product:

@@ -11,10 +11,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from smm._backends import hints
 from smm._backends.base import Backend, Product
 from smm._core.arrays import DEFAULT_STREAM, Operand, is_from, look_at, stream_handle
 from smm._core.errors import DeviceError, SmmMemoryError, SmmValueError
-from smm._core.stacks import Runs, longest_first
+from smm._core.stacks import Indices, Runs, longest_first
 from smm._kernels.device import DeviceLayout, DeviceParameters, TiledLayout
 from smm._kernels.family import Kernel, ceil_div
 from smm._kernels.rendering import Source, number_settings, render, render_kernel
@@ -81,6 +82,8 @@ class GpuBackend(Backend, ABC):
 
     is_host = False
     multiprocessors: int
+    cache_bytes = 0
+    """The size of the L2 cache, if kernels can give it hints."""
     most_warps = 2**31 - 1
     """In one launch."""
     allocation_errors: tuple[type[Exception], ...] = (MemoryError, RuntimeError)
@@ -141,13 +144,12 @@ class GpuBackend(Backend, ABC):
         """Return how many thread blocks of a loaded kernel the whole GPU runs at once."""
         return self.multiprocessors
 
-    def bind(self, kernel: Kernel, runs: Runs) -> Product:
-        if kernel.problem.deterministic:
-            return DeterministicProduct(self, kernel, runs)
-        return self.bind_in_place(kernel, look_at("stack", self.upload(runs.entries)))
+    def bind(self, kernel: Kernel, runs: Runs, *, once: bool = False) -> Product:
+        schedule = DeterministicProduct if kernel.problem.deterministic else AtomicProduct
+        return schedule(self, kernel, runs, once)
 
     def bind_in_place(self, kernel: Kernel, entries: Operand) -> Product:
-        return AtomicProduct(self, kernel, entries)
+        return AtomicProduct(self, kernel, entries, once=True)
 
     def prepare_scaling(self, dtype: np.dtype[Any]) -> None:
         if dtype not in self._scalers:
@@ -204,7 +206,7 @@ class GpuProduct(Product, ABC):
         assert isinstance(layout, DeviceLayout)
         assert isinstance(parameters, DeviceParameters)
         signature = signature.replace("e", kernel.problem.numpy_dtype.char)
-        self._layout, self._most_warps = layout, backend.most_warps
+        self._backend, self._problem, self._layout = backend, kernel.problem, layout
         self._function = backend.load(render_kernel(kernel), signature, layout.shared_bytes)
         self._task_entries = parameters.task_entries(layout, entries, backend.multiprocessors)
         self._scalar: Any = complex if kernel.problem.is_complex else float
@@ -212,9 +214,22 @@ class GpuProduct(Product, ABC):
     def _geometry(self, tasks: int) -> tuple[Any, int, int, int]:
         """Return the arguments of `Queue.launch` that come before the kernel's own."""
         layout = self._layout
-        if layout.thread_blocks(tasks) * layout.warps > self._most_warps:
+        if layout.thread_blocks(tasks) * layout.warps > self._backend.most_warps:
             raise SmmValueError(f"the stack makes {tasks:,} tasks, too many for a launch; split it")
         return self._function, layout.thread_blocks(tasks), layout.threads, layout.shared_bytes
+
+    def _upload(self, runs: Runs, first: Indices, end: Indices, once: bool) -> DeviceArray:
+        """Upload the entries for these tasks. Marks for the cache pay only over many calls."""
+        backend, layout, entries = self._backend, self._layout, runs.entries
+        if (
+            not once
+            and layout.takes_hints
+            and hints.may_pay(runs, self._problem, backend.cache_bytes)
+        ):
+            wave = max(layout.wave(backend.resident_blocks(self._function, layout)), 1)
+            order = hints.reading_order(first, end, layout.slices, wave)
+            entries = hints.with_marks(runs, order, self._problem, backend.cache_bytes)
+        return backend.upload(entries)
 
 
 class AtomicProduct(GpuProduct):
@@ -222,14 +237,21 @@ class AtomicProduct(GpuProduct):
 
     scales_named_blocks = False
 
-    def __init__(self, backend: GpuBackend, kernel: Kernel, entries: Operand) -> None:
-        count = entries.shape[0]
+    def __init__(
+        self, backend: GpuBackend, kernel: Kernel, stack: Runs | Operand, once: bool
+    ) -> None:
+        count = len(stack.entries) if isinstance(stack, Runs) else stack.shape[0]
         super().__init__(backend, kernel, count, "PPPPeiii")
         blocks = backend.resident_blocks(self._function, self._layout)
         chunk = self._layout.fill_waves(count, self._task_entries, blocks)
         tasks = ceil_div(count, chunk)
-        self._entries, self._launch = entries, self._geometry(tasks)
-        self._counts = count, chunk, tasks
+        self._launch, self._counts = self._geometry(tasks), (count, chunk, tasks)
+        if isinstance(stack, Runs):
+            first = np.arange(0, count, chunk, dtype=np.int32)
+            stack = look_at(
+                "stack", self._upload(stack, first, np.minimum(first + chunk, count), once)
+            )
+        self._entries = stack
 
     def __call__(
         self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, queue: Queue
@@ -246,13 +268,14 @@ class DeterministicProduct(GpuProduct):
 
     scales_named_blocks = True
 
-    def __init__(self, backend: GpuBackend, kernel: Kernel, runs: Runs) -> None:
+    def __init__(self, backend: GpuBackend, kernel: Kernel, runs: Runs, once: bool) -> None:
         super().__init__(backend, kernel, len(runs.entries), "PPPPeePPPi")
         assert isinstance(self._layout, TiledLayout)
         segments = longest_first(runs.segments(self._task_entries))
-        self._backend, self._tasks = backend, len(segments.table)
+        self._tasks = len(segments.table)
         self._launch = self._geometry(self._tasks)
-        self._entries, self._segments = backend.upload(runs.entries), backend.upload(segments.table)
+        self._entries = self._upload(runs, segments.table[:, 0], segments.table[:, 1], once)
+        self._segments = backend.upload(segments.table)
         tiles = segments.slots * self._layout.tiles
         self._ticket_bytes = ceil_div(4 * tiles, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self._scratch_bytes = self._ticket_bytes + tiles * self._layout.partial_bytes

@@ -52,6 +52,11 @@ class Target:
         return self.capability >= 90
 
     @property
+    def gains_from_hints(self) -> bool:
+        """Whether the L2 cache is known to serve more loads if told what it need not keep."""
+        return self.capability == 90
+
+    @property
     def has_matrix_cores(self) -> bool:
         """Whether AMD's float64 `mfma` instructions exist."""
         return self.arch in _HIP_MATRIX_CORES

@@ -78,13 +78,16 @@ inline void atomic_add_if(bool wanted, float* to, float x) {
   if (wanted) *to += x;
 }
 
+using Hint = unsigned long long;
+inline Hint cache_hint(bool /* keep */) { return 0; }
+
 template <class Real>
-void load_if(bool wanted, const void* from, Real& x) {
+void load_if(bool wanted, const void* from, Real& x, Hint = 0) {
   if (wanted) x = *static_cast<const Real*>(from);
 }
 
 template <class Real>
-void load_if(bool wanted, const void* from, Real& x, Real& y) {
+void load_if(bool wanted, const void* from, Real& x, Real& y, Hint = 0) {
   if (!wanted) return;
   emulator::check_access(from, 2 * sizeof(Real), 2 * sizeof(Real), false);
   x = static_cast<const Real*>(from)[0];
@@ -94,7 +97,7 @@ void load_if(bool wanted, const void* from, Real& x, Real& y) {
 inline SharedAddress shared_address(void* pointer) { return static_cast<char*>(pointer); }
 
 template <int BYTES>
-void copy_async(SharedAddress to, const void* from, bool exists) {
+void copy_async(SharedAddress to, const void* from, bool exists, Hint) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
   emulator::start_copy(to, from, BYTES, exists);
 }

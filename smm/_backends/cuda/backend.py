@@ -75,6 +75,7 @@ class CudaBackend(GpuBackend):
         self.name, self.model = f"cuda:{ordinal}", device.name()
         self.target = gpu_target("cuda", "sm_{}{}".format(*device.compute_capability()))
         self.multiprocessors = device.get_attribute(driver.device_attribute.MULTIPROCESSOR_COUNT)
+        self.cache_bytes = device.get_attribute(driver.device_attribute.L2_CACHE_SIZE)
         self._process = os.getpid()
         self._functions: dict[str, Any] = {}
         self._modules: dict[bytes, Any] = {}
