@@ -23,13 +23,17 @@ def order_of(tasks, slices, wave):
     return hints.reading_order(first, end, slices, wave).tolist()
 
 
+def one_run(a, b):
+    return np.column_stack([a, b, np.zeros_like(a)]).astype(np.int32)
+
+
 def marks_of(a, b, cache_blocks, order=None):
     """Return which a and which b of one run are marked."""
-    runs = Runs(np.column_stack([a, b, np.zeros_like(a)]).astype(np.int32))
+    entries = one_run(a, b)
     order = np.asarray(range(len(a)) if order is None else order, np.int32)
-    marked = hints.with_marks(runs, order, PROBLEM, cache_blocks * BLOCK_BYTES)
-    assert (runs.entries >= 0).all(), "the stack itself was changed"
-    np.testing.assert_array_equal(marked & [0x7FFFFFFF, 0x7FFFFFFF, -1], runs.entries)
+    marked = hints.with_marks(entries, order, PROBLEM, cache_blocks * BLOCK_BYTES)
+    assert (entries >= 0).all(), "the stack itself was changed"
+    np.testing.assert_array_equal(marked & [0x7FFFFFFF, 0x7FFFFFFF, -1], entries)
     return (marked[:, :2] < 0).T
 
 
@@ -58,12 +62,26 @@ def test_soon_is_judged_by_the_order_of_reading():
     assert a.tolist() == [False, True] * 100
 
 
-def test_a_larger_cache_keeps_more_and_one_that_fits_all_needs_no_marks():
+def test_a_larger_cache_keeps_more():
     a, b = np.random.default_rng(0).integers(500, size=(2, 4000))
-    small, large, ample = (marks_of(a, b, blocks) for blocks in (100, 1000, 1500))
+    small, large = (marks_of(a, b, blocks) for blocks in (100, 1000))
     assert 0 < large.sum() < small.sum()
     assert not (large & ~small).any()
-    assert not ample.any()
+
+
+@pytest.mark.parametrize(
+    ("entries", "blocks", "cache_blocks", "expected"),
+    [
+        (4000, 500, 1000, True),
+        (4000, 500, 1500, False),
+        (4000, 50, 1000, False),
+        (4000, 500, 0, False),
+        (2**17 + 1, 500, 1000, False),
+    ],
+)
+def test_only_short_stacks_that_overflow_are_worth_marking(entries, blocks, cache_blocks, expected):
+    runs = Runs(one_run(*np.random.default_rng(0).integers(blocks, size=(2, entries))))
+    assert hints.may_pay(runs, PROBLEM, cache_blocks * BLOCK_BYTES) == expected
 
 
 def test_marks_leave_the_largest_index_whole():

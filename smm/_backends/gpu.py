@@ -228,7 +228,7 @@ class GpuProduct(Product, ABC):
         ):
             wave = max(layout.wave(backend.resident_blocks(self._function, layout)), 1)
             order = hints.reading_order(first, end, layout.slices, wave)
-            entries = hints.with_marks(runs, order, self._problem, backend.cache_bytes)
+            entries = hints.with_marks(entries, order, self._problem, backend.cache_bytes)
         return backend.upload(entries)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from smm._core.problem import Problem
 from smm._core.stacks import Indices, Runs
 
-_MOST_ENTRIES = 2**18
-"""Longer stacks have long tasks, which drift too far apart to foresee their order."""
+_MOST_ENTRIES = 2**17
+"""Longer stacks gain less, and each of their entries takes longer to mark."""
 
 _SIGN_BIT = np.int32(-(2**31))
 _FITTING_SHARE, _KEPT_SHARE = 0.7, 0.25
@@ -19,10 +19,13 @@ _FITTING_SHARE, _KEPT_SHARE = 0.7, 0.25
 
 
 def may_pay(runs: Runs, problem: Problem, cache_bytes: int) -> bool:
-    """Rule out quickly the stacks that are too long, or that fit even if no block repeats."""
-    count = len(runs.entries)
-    most_bytes = count * sum(problem.block_sizes) * problem.itemsize
-    return count <= _MOST_ENTRIES and most_bytes > _FITTING_SHARE * cache_bytes > 0
+    """Tell whether a stack is short enough to mark, and its blocks overflow the cache."""
+    if len(runs.entries) > _MOST_ENTRIES or not cache_bytes:
+        return False
+    a_blocks, b_blocks = (_count_distinct(runs.entries[:, column]) for column in (0, 1))
+    a_size, b_size, c_size = problem.block_sizes
+    elements = a_blocks * a_size + b_blocks * b_size + len(runs) * c_size
+    return elements * problem.itemsize > _FITTING_SHARE * cache_bytes
 
 
 def reading_order(first: Indices, end: Indices, slices: int, wave: int) -> Indices:
@@ -41,21 +44,24 @@ def reading_order(first: Indices, end: Indices, slices: int, wave: int) -> Indic
     return order
 
 
-def with_marks(runs: Runs, order: Indices, problem: Problem, cache_bytes: int) -> Indices:
+def with_marks(entries: Indices, order: Indices, problem: Problem, cache_bytes: int) -> Indices:
     """Return the entries, with the sign bit set in each a and b that the cache need not keep."""
-    entries, count = runs.entries, len(order)
-    a_bytes, b_bytes, c_bytes = (size * problem.itemsize for size in problem.block_sizes)
+    count = len(order)
+    a_size, b_size, _ = problem.block_sizes
     a_waits, b_waits = (_waits(entries[:, column], order) for column in (0, 1))
-    bytes_by_wait = a_bytes * np.bincount(a_waits) + b_bytes * np.bincount(b_waits)
-    # Every block has one last read.
-    if bytes_by_wait[count] + len(runs) * c_bytes <= _FITTING_SHARE * cache_bytes:
-        return entries
-    held = np.cumsum(bytes_by_wait[:count] * np.arange(count))
-    horizon = int(np.searchsorted(held, int(_KEPT_SHARE * cache_bytes) * count))
+    # Over the stack, a block that is kept for w reads takes w / count of its size on average.
+    held = (a_size * np.bincount(a_waits) + b_size * np.bincount(b_waits))[:count]
+    held *= np.arange(count)
+    room = int(_KEPT_SHARE * cache_bytes) // problem.itemsize
+    horizon = int(np.searchsorted(held.cumsum(), room * count))
     marked = entries.copy()
     for column, waits in enumerate((a_waits, b_waits)):
         marked[:, column] |= (waits >= horizon) * _SIGN_BIT
     return marked
+
+
+def _count_distinct(blocks: Indices) -> int:
+    return 1 + int(np.count_nonzero(np.diff(np.sort(blocks))))
 
 
 def _sums_before(values: Indices) -> Indices:
@@ -65,8 +71,11 @@ def _sums_before(values: Indices) -> Indices:
 def _waits(blocks: Indices, order: Indices) -> Indices:
     """Return how many reads later each entry's block is read again, or the count if never."""
     count = len(order)
-    keys = blocks.take(order).astype(np.int64) << 32 | np.arange(count)
+    keys = np.left_shift(blocks.take(order), 32, dtype=np.int64)
+    keys |= np.arange(count)
     keys.sort()
+    gaps = np.diff(keys).clip(max=count)  # Between different blocks, a gap is about 2**32 or more.
+    keys &= 0xFFFFFFFF
     waits = np.full(count, count, np.int32)
-    waits.put(order.take(keys[:-1] & 0xFFFFFFFF), np.minimum(np.diff(keys), count))
+    waits[order.take(keys[:-1])] = gaps
     return waits
