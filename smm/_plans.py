@@ -14,7 +14,6 @@ from smm._core.limits import MAX_INDEX
 from smm._core.problem import Problem, check_factor, check_op, make_problem
 from smm._core.stacks import Runs, check_stack_form, checked_entries
 from smm._kernels.catalogue import to_settings
-from smm._kernels.family import Kernel
 from smm._tuning.choice import Choice, choose_kernel
 
 Array = TypeVar("Array")
@@ -52,9 +51,8 @@ class StackPlan:
         self._shapes = problem.array_shapes(block_counts)
         self._product, self._fuses_beta = None, False
         if len(runs):
-            parameters = kernel.parameters.for_runs(len(runs.entries) / len(runs))
-            kernel = Kernel.if_fit(problem, kernel.target, parameters) or kernel
-            self._product = backend.bind(kernel, runs, once=once)
+            kernel = backend.variant_for(kernel, runs, once=once)
+            self._product = backend.bind(kernel, runs)
             self._fuses_beta = self._product.scales_named_blocks and len(runs) == block_counts[2]
         self._info = PlanInfo(backend.name, choice.source, to_settings(kernel.parameters))
 

@@ -1,5 +1,6 @@
 """The vendors' compilers accept the GPU kernels, primitives included. No GPU is needed."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -41,8 +42,13 @@ def sample_kernels(target):
     for problem in [*problems, dbcsr_problem(TRIPLET, "float64")]:
         # The schedules share out the engines between them.
         engine = usable_engines(problem, target)[0 if problem.deterministic else -1].name
-        yield first_guess(Direct, problem, target, engine=engine, batch=2)
-        yield first_guess(Staged, problem, target, engine=engine, rows=32, columns=16)
+        for kernel in (
+            first_guess(Direct, problem, target, engine=engine, batch=2),
+            first_guess(Staged, problem, target, engine=engine, rows=32, columns=16),
+        ):
+            yield kernel
+            if target.gains_from_hints and problem.deterministic:
+                yield dataclasses.replace(kernel, hinted=True)
         if not problem.deterministic:
             yield Kernel(problem, target, *Naive.guesses(problem, target))
 

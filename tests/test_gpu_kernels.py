@@ -270,6 +270,8 @@ def test_in_allocations_of_their_own_for_compute_sanitizer(cuda, variant):
         variant.kernel(cuda, (47, 37, 21), "float32", "TT"),
         variant.kernel(cuda, (18, 16, 40), "complex128", "NC"),
     ]
+    if variant.engine and cuda.target.gains_from_hints:
+        kernels.append(dataclasses.replace(kernels[1], hinted=True))
     with cuda.current():
         check_all(cuda, kernels, runs=(*[1] * 600, 3, 40), beta=0.5, place=gpuarray.to_gpu)
 

@@ -1,21 +1,26 @@
 """Plans mark the operands that the cache need not keep, and no result depends on the marks."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from cases import assert_close, check, first_guess, make_case, multiply, reference
+from cases import assert_close, call, check, first_guess, make_case, multiply, reference
+from emulator import EmulatedBackend
+from emulator.compiler import runtime
 
 import smm
 from smm._backends import hints
 from smm._core.problem import Triplet, dbcsr_problem, make_problem
 from smm._core.stacks import Runs
 from smm._kernels.direct import Direct
-from smm._kernels.family import Kernel
-from smm._kernels.rendering import render_kernel
+from smm._kernels.naive import Naive
 from smm._kernels.staged import Staged
 from smm._kernels.targets import gpu_target
 
 PROBLEM = make_problem((16, 16, 16))
 BLOCK_BYTES = 16 * 16 * 8
+
+each_family = pytest.mark.parametrize("family", [Direct, Staged])
 
 
 def order_of(tasks, slices, wave):
@@ -41,6 +46,22 @@ def test_the_tasks_of_a_wave_read_in_turns():
     tasks = [(0, 3), (3, 6), (6, 9), (9, 10)]
     assert order_of(tasks, slices=1, wave=1) == list(range(10))
     assert order_of(tasks, slices=1, wave=2) == [0, 3, 1, 4, 2, 5, 6, 9, 7, 8]
+    pairs = [(first, first + 2) for first in range(0, 8, 2)]
+    assert order_of([(8, 13), *pairs], slices=1, wave=2) == [
+        8,
+        0,
+        9,
+        1,
+        10,
+        11,
+        2,
+        4,
+        12,
+        3,
+        5,
+        6,
+        7,
+    ]
     assert order_of([(5, 7), (0, 5)], slices=2, wave=1) == [5, 6, 0, 3, 1, 4, 2]
 
 
@@ -69,19 +90,13 @@ def test_a_larger_cache_keeps_more():
     assert not (large & ~small).any()
 
 
-@pytest.mark.parametrize(
-    ("entries", "blocks", "cache_blocks", "expected"),
-    [
-        (4000, 500, 1000, True),
-        (4000, 500, 1500, False),
-        (4000, 50, 1000, False),
-        (4000, 500, 0, False),
-        (2**17 + 1, 500, 1000, False),
-    ],
-)
-def test_only_short_stacks_that_overflow_are_worth_marking(entries, blocks, cache_blocks, expected):
-    runs = Runs(one_run(*np.random.default_rng(0).integers(blocks, size=(2, entries))))
-    assert hints.may_pay(runs, PROBLEM, cache_blocks * BLOCK_BYTES) == expected
+def test_the_kept_blocks_take_a_quarter_of_the_cache_on_average():
+    # An a of 8 KiB waits for 10 reads, and a b of 2 KiB for 20: about 40 and 20 KiB on average.
+    entry, problem = np.arange(400), make_problem((64, 16, 16))
+    a, b = entry // 20 * 10 + entry % 10, entry // 40 * 20 + entry % 20
+    for kib, kept in [(150, [0, 0]), (170, [200, 0]), (230, [200, 0]), (250, [200, 200])]:
+        marked = hints.with_marks(one_run(a, b), entry.astype(np.int32), problem, kib * 1024)
+        assert (marked[:, :2] >= 0).sum(axis=0).tolist() == kept, kib
 
 
 def test_marks_leave_the_largest_index_whole():
@@ -90,44 +105,64 @@ def test_marks_leave_the_largest_index_whole():
 
 
 @pytest.mark.parametrize(
-    ("problem", "arch", "expected"),
+    ("changes", "expected"),
     [
-        (PROBLEM, "sm_90", True),
-        (PROBLEM, "sm_80", False),
-        (make_problem((5, 5, 5)), "sm_90", False),
-        (dbcsr_problem(Triplet(16, 16, 16), "float64"), "sm_90", False),
+        ({}, True),
+        ({"family": Staged}, True),
+        ({"cache_blocks": 1500}, False),
+        ({"cache_blocks": 0}, False),
+        ({"blocks": 50}, False),
+        ({"entries": 2**17 + 1}, False),
+        ({"arch": "sm_80"}, False),
+        ({"arch": "sm_100"}, False),
+        ({"problem": make_problem((8, 8, 8)), "cache_blocks": 10}, False),
+        ({"problem": make_problem((128, 128, 128)), "family": Staged}, False),
+        ({"problem": make_problem((16, 16, 16), deterministic=False), "family": Naive}, False),
+        ({"problem": dbcsr_problem(Triplet(16, 16, 16), "float64")}, False),
     ],
+    ids=str,
 )
-@pytest.mark.parametrize("family", [Direct, Staged])
-def test_only_kernels_that_can_gain_give_hints(family, problem, arch, expected):
-    kernel = first_guess(family, problem, gpu_target("cuda", arch))
-    assert ("evict_first" in render_kernel(kernel).text) == kernel.layout.takes_hints == expected
+def test_hints_are_given_only_where_they_can_gain(changes, expected):
+    def may_pay(
+        problem=PROBLEM, family=Direct, arch="sm_90", entries=4000, blocks=500, cache_blocks=1000
+    ):
+        kernel = first_guess(family, problem, gpu_target("cuda", arch))
+        runs = Runs(one_run(*np.random.default_rng(0).integers(blocks, size=(2, entries))))
+        return hints.may_pay(kernel, runs, cache_blocks * BLOCK_BYTES)
+
+    assert may_pay(**changes) == expected
 
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def backend(request):
+def backend(request, monkeypatch):
+    """A GPU whose cache holds only a few blocks."""
     backend = request.getfixturevalue(request.param)
     if not backend.target.gains_from_hints:
         pytest.skip("needs a card whose kernels give hints")
+    assert request.param == "emulated" or backend.cache_bytes > 2**20
+    monkeypatch.setattr(backend, "cache_bytes", 32 * 1024)
     return backend
 
 
 @pytest.fixture
 def marks(backend, monkeypatch):
-    """Shrinks the cache to a few blocks. Lists, for each stack so far, which loads were marked."""
-    seen, with_marks = [], hints.with_marks
+    """Lists, for each stack that has reached the device, which of its a and b are marked."""
+    seen, upload = [], backend.upload
 
-    def watched(*arguments):
-        entries = with_marks(*arguments)
-        seen.append(entries[:, :2] < 0)
-        return entries
+    def watched(array):
+        if array.dtype == np.int32 and array.shape[1:] == (3,):
+            seen.append(array[:, :2] < 0)
+        return upload(array)
 
-    monkeypatch.setattr(backend, "cache_bytes", 32 * 1024)
-    monkeypatch.setattr(hints, "with_marks", watched)
+    monkeypatch.setattr(backend, "upload", watched)
     return seen
 
 
-@pytest.mark.parametrize("family", [Direct, Staged])
+def hinted(family, problem, target, **changes):
+    return replace(first_guess(family, problem, target, **changes), hinted=True)
+
+
+@each_family
 @pytest.mark.parametrize(
     ("dtype", "ops", "deterministic"),
     [
@@ -140,19 +175,18 @@ def marks(backend, monkeypatch):
 )
 def test_marked_stacks_give_the_right_answer(backend, marks, family, dtype, ops, deterministic):
     problem = make_problem((23, 21, 22), dtype, *ops, deterministic)
-    check(backend, first_guess(family, problem, backend.target), (1, 2, 3, 40), alpha=-2, beta=0.5)
+    check(backend, hinted(family, problem, backend.target), (1, 2, 3, 40), alpha=-2, beta=0.5)
     (marked,) = marks
     assert marked.any(axis=0).all()
 
 
-@pytest.mark.parametrize("family", [Direct, Staged])
-def test_marks_change_no_bit(backend, marks, family, monkeypatch):
-    kernel = first_guess(family, make_problem((23, 23, 23)), backend.target)
-    case = make_case(kernel.problem, (5, 1, 60))
-    with_marks = multiply(backend, kernel, *case)
-    monkeypatch.setattr(backend, "cache_bytes", 0)
-    assert multiply(backend, kernel, *case).tobytes() == with_marks.tobytes()
-    assert [marked.any() for marked in marks] == [True]
+@each_family
+def test_only_a_hinted_kernel_gets_marks_and_they_change_no_bit(backend, marks, family):
+    plain = first_guess(family, make_problem((23, 23, 23)), backend.target)
+    case = make_case(plain.problem, (5, 1, 60))
+    results = [multiply(backend, kernel, *case) for kernel in (plain, replace(plain, hinted=True))]
+    assert results[0].tobytes() == results[1].tobytes()
+    assert [marked.any() for marked in marks] == [False, True]
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
@@ -161,24 +195,55 @@ def test_a_plan_spends_time_on_marks_and_a_single_product_does_not(backend, mark
     a, b, c, stack = make_case(problem, (5, 1, 30))
     options = {"device": backend.name, "deterministic": deterministic}
     once = smm.multiply_stack(a, b, c.copy(), stack, **options)
-    assert not marks
     planned = smm.plan_stack(a, b, c, stack, **options)(a, b, c.copy())
-    assert [marked.any() for marked in marks] == [True]
+    assert [marked.any() for marked in marks] == [False, True]
     for found in (once, planned):
         assert_close(found, reference(problem, a, b, c, stack), 30 * 23)
 
 
-def test_a_kernel_whose_copies_ptxas_would_spoil(backend, marks):
-    """See `shared_address` in dialect.j2."""
-    parameters = Staged(
-        chunk=24,
-        engine="mma",
-        rows=16,
-        columns=24,
-        warps_down=1,
-        warps_across=1,
-        depth=80,
-        stages=3,
+@each_family
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_a_mark_reaches_the_loads_of_its_own_block(emulated, monkeypatch, family, dtype):
+    kernel = hinted(family, make_problem((5, 7, 3), dtype), emulated.target)
+    far = 2**16 + 1
+    stack = np.array([(0, 0, 0), (1, 1, 0), (2, far, 0), (far, 2, 0)], np.int32)
+    signs = np.array([(0, 0, 0), (1, 0, 0), (0, 1, 0), (1, 1, 0)], np.int32) << 31
+    monkeypatch.setattr(hints, "with_marks", lambda entries, *_: entries | signs)
+    shapes = kernel.problem.array_shapes((far + 1, far + 1, 1))
+    a, b, c = (emulated.upload(np.zeros(shape, dtype)) for shape in shapes)
+    call(emulated, emulated.bind(kernel, Runs(stack)), a, b, c)
+    for column, array in enumerate((a, b)):
+        addresses = [array.owner[index].ctypes.data for index in stack[:, column]]
+        found = [runtime().emulator_evicted_first(address) for address in addresses]
+        assert found == (signs[:, column] < 0).tolist()
+
+
+@pytest.mark.parametrize(
+    ("deterministic", "changes", "expected"),
+    [
+        (False, {"warps": 2}, [0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11]),
+        (True, {"warps": 2, "slices": 1}, [2, 5, 3, 6, 4, 7, 0, 8, 1, 9, 10, 11]),
+        (True, {"slices": 2}, [2, 5, 3, 6, 4, 7, 8, 10, 9, 11, 0, 1]),
+    ],
+)
+def test_the_order_of_reading_follows_the_launch(monkeypatch, deterministic, changes, expected):
+    """The emulator runs one thread block at a time."""
+    backend, orders = EmulatedBackend(), []
+    monkeypatch.setattr(
+        hints, "with_marks", lambda entries, order, *_: orders.append(order) or entries
     )
-    check(backend, Kernel(make_problem((9, 22, 63)), backend.target, parameters))
-    assert marks[0].any()
+    problem = make_problem((5, 5, 5), deterministic=deterministic)
+    stack = one_run(np.arange(12), np.arange(12))
+    stack[:, 2] = np.repeat([0, 1, 2], [2, 6, 4])
+    backend.bind(hinted(Direct, problem, backend.target, chunk=3, **changes), Runs(stack))
+    assert orders[0].tolist() == expected
+
+
+@pytest.mark.gpu
+def test_a_kernel_whose_copies_ptxas_would_spoil(cuda):
+    """See `shared_address` in dialect.j2."""
+    if not cuda.target.gains_from_hints:
+        pytest.skip("needs a card whose kernels give hints")
+    problem = make_problem((26, 64, 46), deterministic=False)
+    tiling = {"rows": 40, "columns": 24, "warps_down": 1, "warps_across": 3}
+    check(cuda, hinted(Staged, problem, cuda.target, depth=80, stages=2, **tiling))

@@ -53,9 +53,14 @@ class Backend(ABC):
     def compiler(self) -> Compiler:
         """The compiler for this device."""
 
+    def variant_for(self, kernel: Kernel, runs: Runs, *, once: bool = False) -> Kernel:
+        """Adjust a kernel to a stack that is not empty, and runs many times or only `once`."""
+        parameters = kernel.parameters.for_runs(len(runs.entries) / len(runs))
+        return Kernel.if_fit(kernel.problem, kernel.target, parameters) or kernel
+
     @abstractmethod
-    def bind(self, kernel: Kernel, runs: Runs, *, once: bool = False) -> Product:
-        """Compile and load a kernel, and prepare a stack for many calls, or only for `once`."""
+    def bind(self, kernel: Kernel, runs: Runs) -> Product:
+        """Compile and load a kernel, and prepare a stack for it."""
 
     @abstractmethod
     def bind_in_place(self, kernel: Kernel, entries: Operand) -> Product:

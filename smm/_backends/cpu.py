@@ -58,7 +58,7 @@ class CpuBackend(Backend):
             self._functions[source.text] = function
         return self._functions[source.text]
 
-    def bind(self, kernel: Kernel, runs: Runs, *, once: bool = False) -> Product:
+    def bind(self, kernel: Kernel, runs: Runs) -> Product:
         return CpuProduct(self.load(render_kernel(kernel)), kernel, runs)
 
     def bind_in_place(self, kernel: Kernel, entries: Operand) -> Product:

@@ -83,7 +83,7 @@ class GpuBackend(Backend, ABC):
     is_host = False
     multiprocessors: int
     cache_bytes = 0
-    """The size of the L2 cache, if kernels can give it hints."""
+    """The size of the L2 cache, if it is known."""
     most_warps = 2**31 - 1
     """In one launch."""
     allocation_errors: tuple[type[Exception], ...] = (MemoryError, RuntimeError)
@@ -144,12 +144,17 @@ class GpuBackend(Backend, ABC):
         """Return how many thread blocks of a loaded kernel the whole GPU runs at once."""
         return self.multiprocessors
 
-    def bind(self, kernel: Kernel, runs: Runs, *, once: bool = False) -> Product:
-        schedule = DeterministicProduct if kernel.problem.deterministic else AtomicProduct
-        return schedule(self, kernel, runs, once)
+    def variant_for(self, kernel: Kernel, runs: Runs, *, once: bool = False) -> Kernel:
+        kernel = super().variant_for(kernel, runs)
+        return replace(kernel, hinted=not once and hints.may_pay(kernel, runs, self.cache_bytes))
+
+    def bind(self, kernel: Kernel, runs: Runs) -> Product:
+        if kernel.problem.deterministic:
+            return DeterministicProduct(self, kernel, runs)
+        return AtomicProduct(self, kernel, runs.entries)
 
     def bind_in_place(self, kernel: Kernel, entries: Operand) -> Product:
-        return AtomicProduct(self, kernel, entries, once=True)
+        return AtomicProduct(self, kernel, entries)
 
     def prepare_scaling(self, dtype: np.dtype[Any]) -> None:
         if dtype not in self._scalers:
@@ -206,7 +211,7 @@ class GpuProduct(Product, ABC):
         assert isinstance(layout, DeviceLayout)
         assert isinstance(parameters, DeviceParameters)
         signature = signature.replace("e", kernel.problem.numpy_dtype.char)
-        self._backend, self._problem, self._layout = backend, kernel.problem, layout
+        self._backend, self._kernel, self._layout = backend, kernel, layout
         self._function = backend.load(render_kernel(kernel), signature, layout.shared_bytes)
         self._task_entries = parameters.task_entries(layout, entries, backend.multiprocessors)
         self._scalar: Any = complex if kernel.problem.is_complex else float
@@ -218,17 +223,13 @@ class GpuProduct(Product, ABC):
             raise SmmValueError(f"the stack makes {tasks:,} tasks, too many for a launch; split it")
         return self._function, layout.thread_blocks(tasks), layout.threads, layout.shared_bytes
 
-    def _upload(self, runs: Runs, first: Indices, end: Indices, once: bool) -> DeviceArray:
-        """Upload the entries for these tasks. Marks for the cache pay only over many calls."""
-        backend, layout, entries = self._backend, self._layout, runs.entries
-        if (
-            not once
-            and layout.takes_hints
-            and hints.may_pay(runs, self._problem, backend.cache_bytes)
-        ):
+    def _upload(self, entries: Indices, first: Indices, end: Indices) -> DeviceArray:
+        """Upload the entries of these tasks, with marks if the kernel reads them."""
+        backend, layout = self._backend, self._layout
+        if self._kernel.hinted:
             wave = max(layout.wave(backend.resident_blocks(self._function, layout)), 1)
             order = hints.reading_order(first, end, layout.slices, wave)
-            entries = hints.with_marks(entries, order, self._problem, backend.cache_bytes)
+            entries = hints.with_marks(entries, order, self._kernel.problem, backend.cache_bytes)
         return backend.upload(entries)
 
 
@@ -237,21 +238,19 @@ class AtomicProduct(GpuProduct):
 
     scales_named_blocks = False
 
-    def __init__(
-        self, backend: GpuBackend, kernel: Kernel, stack: Runs | Operand, once: bool
-    ) -> None:
-        count = len(stack.entries) if isinstance(stack, Runs) else stack.shape[0]
+    def __init__(self, backend: GpuBackend, kernel: Kernel, entries: Operand | Indices) -> None:
+        count = entries.shape[0]
         super().__init__(backend, kernel, count, "PPPPeiii")
         blocks = backend.resident_blocks(self._function, self._layout)
         chunk = self._layout.fill_waves(count, self._task_entries, blocks)
         tasks = ceil_div(count, chunk)
         self._launch, self._counts = self._geometry(tasks), (count, chunk, tasks)
-        if isinstance(stack, Runs):
+        if isinstance(entries, np.ndarray):
             first = np.arange(0, count, chunk, dtype=np.int32)
-            stack = look_at(
-                "stack", self._upload(stack, first, np.minimum(first + chunk, count), once)
+            entries = look_at(
+                "stack", self._upload(entries, first, np.append(first[1:], np.int32(count)))
             )
-        self._entries = stack
+        self._entries = entries
 
     def __call__(
         self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, queue: Queue
@@ -268,13 +267,13 @@ class DeterministicProduct(GpuProduct):
 
     scales_named_blocks = True
 
-    def __init__(self, backend: GpuBackend, kernel: Kernel, runs: Runs, once: bool) -> None:
+    def __init__(self, backend: GpuBackend, kernel: Kernel, runs: Runs) -> None:
         super().__init__(backend, kernel, len(runs.entries), "PPPPeePPPi")
         assert isinstance(self._layout, TiledLayout)
         segments = longest_first(runs.segments(self._task_entries))
         self._tasks = len(segments.table)
         self._launch = self._geometry(self._tasks)
-        self._entries = self._upload(runs, segments.table[:, 0], segments.table[:, 1], once)
+        self._entries = self._upload(runs.entries, segments.table[:, 0], segments.table[:, 1])
         self._segments = backend.upload(segments.table)
         tiles = segments.slots * self._layout.tiles
         self._ticket_bytes = ceil_div(4 * tiles, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT

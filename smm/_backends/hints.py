@@ -3,29 +3,48 @@
 Left alone, the cache fills with blocks that are not read again soon, and loses those that are. A
 plan knows the future, roughly. It keeps a block only if the next read follows within a *horizon*,
 the longest for which the kept blocks fit. A wrong guess costs time, and never changes a result.
+
+The blocks of a and of b count as different, since a plan may be called on any arrays.
 """
 
 import numpy as np
 
 from smm._core.problem import Problem
 from smm._core.stacks import Indices, Runs
+from smm._kernels.device import TiledLayout
+from smm._kernels.family import Kernel
 
 _MOST_ENTRIES = 2**17
 """Longer stacks gain less, and each of their entries takes longer to mark."""
 
-_SIGN_BIT = np.int32(-(2**31))
+_LEAST_ENTRY_BYTES = 2048
+"""In an entry's two blocks together. With less, a call is too short to repay the marking."""
+
+_MOST_FLOPS_A_BYTE = 12
+"""Beyond this, arithmetic sets the pace, and the hints' own instructions only cost time."""
+
 _FITTING_SHARE, _KEPT_SHARE = 0.7, 0.25
 """Of the cache: what it holds with no help, and what the kept blocks may take on average."""
 
+_SIGN_BIT = np.int32(-(2**31))
 
-def may_pay(runs: Runs, problem: Problem, cache_bytes: int) -> bool:
-    """Tell whether a stack is short enough to mark, and its blocks overflow the cache."""
-    if len(runs.entries) > _MOST_ENTRIES or not cache_bytes:
+
+def may_pay(kernel: Kernel, runs: Runs, cache_bytes: int) -> bool:
+    """Tell whether a kernel can give hints, and a stack that overflows the cache can gain."""
+    problem = kernel.problem
+    a_size, b_size, c_size = problem.block_sizes
+    entry_bytes = (a_size + b_size) * problem.itemsize
+    if not (
+        kernel.target.gains_from_hints
+        and isinstance(kernel.layout, TiledLayout)
+        and not problem.dbcsr
+        and entry_bytes >= max(_LEAST_ENTRY_BYTES, problem.flops / _MOST_FLOPS_A_BYTE)
+        and len(runs.entries) <= _MOST_ENTRIES
+    ):
         return False
     a_blocks, b_blocks = (_count_distinct(runs.entries[:, column]) for column in (0, 1))
-    a_size, b_size, c_size = problem.block_sizes
     elements = a_blocks * a_size + b_blocks * b_size + len(runs) * c_size
-    return elements * problem.itemsize > _FITTING_SHARE * cache_bytes
+    return elements * problem.itemsize > _FITTING_SHARE * cache_bytes > 0
 
 
 def reading_order(first: Indices, end: Indices, slices: int, wave: int) -> Indices:

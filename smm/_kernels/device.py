@@ -12,7 +12,6 @@ CHUNKS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 EXTENTS = (8, 16, 24, 32, 40, 48, 56, 64, 72, 80)
 
 _FEW_WAVES, _WORTH_A_WAVE = 4, 0.6
-_LEAST_HINTED_BYTES = 3072  # In an entry's two blocks. Smaller ones do not repay the planning.
 
 
 def real_type(is_double: bool) -> str:
@@ -42,11 +41,6 @@ class DeviceLayout(Layout):
     @property
     def warps_per_task(self) -> int:
         return self.tiles * self.slices
-
-    @property
-    def takes_hints(self) -> bool:
-        """Whether entries may mark the blocks that the cache need not keep."""
-        return "hints" in self.primitives
 
     @property
     def geometry(self) -> dict[str, int]:
@@ -93,12 +87,6 @@ class TiledLayout(DeviceLayout):
     def parts_at_once(self) -> int:
         """How many parts of a long run a warp has the registers to load together."""
         return max(1, min(8, 32 // self.tile.sum_registers))
-
-
-def wants_hints(problem: Problem, target: Target) -> bool:
-    """DBCSR's layout has no plan that could mark its entries."""
-    entry_bytes = sum(problem.block_sizes[:2]) * problem.itemsize
-    return target.gains_from_hints and entry_bytes >= _LEAST_HINTED_BYTES and not problem.dbcsr
 
 
 def tiled_fields(

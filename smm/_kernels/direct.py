@@ -5,14 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from smm._core.problem import Problem
-from smm._kernels.device import (
-    CHUNKS,
-    EXTENTS,
-    DeviceParameters,
-    TiledLayout,
-    tiled_fields,
-    wants_hints,
-)
+from smm._kernels.device import CHUNKS, EXTENTS, DeviceParameters, TiledLayout, tiled_fields
 from smm._kernels.engines import ENGINES, Engine, WarpTile, engines_for_shape, make_engine
 from smm._kernels.family import UnfitError, ceil_div, knob, split_evenly
 from smm._kernels.targets import Target
@@ -77,7 +70,7 @@ class Direct(DeviceParameters):
             raise UnfitError
         outbox_bytes = _outbox_bytes(problem, target, tile, warps) if outbox else 0
         shared_bytes += warps * outbox_bytes
-        uses = {"loads": True, "pairs": problem.is_complex, "hints": wants_hints(problem, target)}
+        uses = {"loads": True, "pairs": problem.is_complex}
         uses |= {"shared": shared_bytes > 0, "adds": outbox_bytes > 0}
         primitives = (name for name, used in uses.items() if used)
         return DirectLayout(

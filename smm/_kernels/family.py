@@ -92,6 +92,8 @@ class Kernel:
     problem: Problem
     target: Target
     parameters: Parameters
+    hinted: bool = False
+    """Whether entries mark the blocks that the cache need not keep. See `_backends/hints.py`."""
     layout: Layout = dataclasses.field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:

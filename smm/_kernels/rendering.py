@@ -27,7 +27,8 @@ class Source:
 
 def render_kernel(kernel: Kernel) -> Source:
     """Render a stack kernel."""
-    return _render_kernel(kernel.parameters.family, kernel.problem, kernel.target, kernel.layout)
+    family = kernel.parameters.family
+    return _render_kernel(family, kernel.problem, kernel.target, kernel.layout, kernel.hinted)
 
 
 def render(template: str, name: str, target: Target, **values: Any) -> Source:
@@ -52,12 +53,13 @@ def kernel_stem(problem: Problem) -> str:
 
 
 @functools.lru_cache(maxsize=2048)
-def _render_kernel(family: str, problem: Problem, target: Target, layout: Layout) -> Source:
+def _render_kernel(
+    family: str, problem: Problem, target: Target, layout: Layout, hinted: bool
+) -> Source:
     # The digest tells a problem's candidates apart when they share one binary.
     digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:6]
-    return render(
-        family, f"{kernel_stem(problem)}_{digest}", target, problem=problem, layout=layout
-    )
+    name = f"{kernel_stem(problem)}_{digest}" + "_hinted" * hinted
+    return render(family, name, target, problem=problem, layout=layout, hinted=hinted)
 
 
 @functools.cache

@@ -7,14 +7,7 @@ from itertools import islice
 from typing import NamedTuple, Self
 
 from smm._core.problem import Problem
-from smm._kernels.device import (
-    CHUNKS,
-    EXTENTS,
-    DeviceParameters,
-    TiledLayout,
-    tiled_fields,
-    wants_hints,
-)
+from smm._kernels.device import CHUNKS, EXTENTS, DeviceParameters, TiledLayout, tiled_fields
 from smm._kernels.engines import ENGINES, Engine, WarpTile, engines_for_shape, make_engine
 from smm._kernels.family import Kernel, Layout, UnfitError, ceil_div, knob, split_evenly
 from smm._kernels.targets import Target
@@ -128,11 +121,8 @@ class Staged(DeviceParameters):
         ):
             raise UnfitError
         grid = down.parts * down.warps, across.parts * across.warps
-        # With several parts, other thread blocks still need what one has read.
-        hints = wants_hints(problem, target) and down.parts * across.parts == 1
-        primitives = "shared", *["copies"] * (not relays), *["hints"] * hints
         return StagedLayout(
-            **tiled_fields(problem, target, tile, *grid, *primitives),
+            **tiled_fields(problem, target, tile, *grid, "shared", *["copies"] * (not relays)),
             warps=warps,
             shared_bytes=shared_bytes,
             slices=1,

@@ -13,7 +13,6 @@ from smm._core.errors import SmmError
 from smm._core.problem import Problem
 from smm._core.threads import core_count
 from smm._kernels.catalogue import to_settings
-from smm._kernels.rendering import render_kernel
 from smm._timer.measuring import Method
 from smm._timer.trials import Bench, Case, Contender, Trial
 from smm._tuning.choice import Choice, knowledge
@@ -61,7 +60,8 @@ def sweep(
     for group in _groups(bench, cases):
         known = knowledge(backend.target, backend.model)
         choices = [known.choose(case.problem) for case in group]
-        backend.compiler.build_ahead([render_kernel(choice.kernel).text for choice in choices])
+        kernels = [choice.kernel for choice in choices]
+        backend.compiler.build_ahead(list(map(bench.source, group, kernels)))
         for case in group:
             bench.pool(case.problem.dtype)
         with threadpool_limits(1), ThreadPoolExecutor(core_count()) as threads:

@@ -12,6 +12,8 @@ from smm._backends.base import Backend
 from smm._core.errors import host_memory
 from smm._core.problem import Problem
 from smm._core.stacks import Runs
+from smm._kernels.family import Kernel
+from smm._kernels.rendering import render_kernel
 from smm._plans import StackPlan
 from smm._timer.checking import Reference, Verdict
 from smm._timer.pools import Pool
@@ -63,6 +65,14 @@ class Bench:
         """Estimate the bytes that a trial needs beyond the pool."""
         entries, counts = workload_size(self.workload, case.problem, case.entries)
         return 4 * counts[2] * case.problem.block_sizes[2] * case.problem.itemsize + 48 * entries
+
+    @host_memory()
+    def source(self, case: Case, kernel: Kernel) -> str:
+        """Return the text that a trial of this kernel will need compiled."""
+        if not case.problem.dbcsr:
+            runs = make_workload(self.workload, case.problem, case.entries, self.seed).runs
+            kernel = self.backend.variant_for(kernel, runs)
+        return render_kernel(kernel).text
 
     @host_memory()
     def pool(self, dtype: str) -> Pool:

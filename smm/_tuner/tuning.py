@@ -15,7 +15,6 @@ from smm._core.problem import Problem
 from smm._core.threads import core_count
 from smm._kernels.catalogue import all_guesses, from_settings, to_settings
 from smm._kernels.family import Kernel
-from smm._kernels.rendering import render_kernel
 from smm._timer.trials import Bench, Case, Trial
 from smm._tuner.judging import Judge, OutOfTimeError
 from smm._tuner.search import Search
@@ -41,9 +40,9 @@ class Finding:
 class _Job:
     """One problem's search, and the round that it waits for."""
 
-    def __init__(self, trial: Trial, starts: list[Kernel], footprint: int, deadline: float) -> None:
-        self.incumbent, self.footprint = starts[0], footprint
-        self.judge = Judge(trial, deadline)
+    def __init__(self, bench: Bench, case: Case, starts: list[Kernel], deadline: float) -> None:
+        self.case, self.incumbent, self.footprint = case, starts[0], bench.footprint(case)
+        self.judge = Judge(Trial(bench, case), deadline)
         self.search = Search(starts, self.judge)
         self.round = self.search.next_round()
 
@@ -94,7 +93,7 @@ class Tuner:
                 return
             batch = self._next_batch([job for jobs, _ in compiling for job in jobs])
             if batch:
-                sources = [render_kernel(kernel).text for job in batch for kernel in job.round]
+                sources = [self._bench.source(job.case, k) for job in batch for k in job.round]
                 build = self._backend.compiler.build_ahead
                 compiling.append((batch, background.submit(build, sources, self._deadline)))
             if len(compiling) > 1 or not batch or self._backend.is_host:
@@ -110,18 +109,18 @@ class Tuner:
         batch = [job for job in self._active if job not in busy]
         kernels = sum(len(job.round) for job in batch)
         room = _ACTIVE_BYTES - sum(job.footprint for job in self._active)
-        admitted: list[tuple[Case, list[Kernel], int]] = []
+        admitted: list[tuple[Case, list[Kernel]]] = []
         while self._waiting and kernels < self._batch_size:
             footprint = self._bench.footprint(self._waiting[0])
             if footprint > room and (self._active or admitted):
                 break
             case = self._waiting.popleft()
             self._bench.pool(case.problem.dtype)
-            admitted.append((case, self._starts(case.problem), footprint))
+            admitted.append((case, self._starts(case.problem)))
             kernels, room = kernels + len(admitted[-1][1]), room - footprint
 
-        def start(case: Case, starts: list[Kernel], footprint: int) -> _Job:
-            return _Job(Trial(self._bench, case), starts, footprint, self._deadline)
+        def start(case: Case, starts: list[Kernel]) -> _Job:
+            return _Job(self._bench, case, starts, self._deadline)
 
         with threadpool_limits(1), ThreadPoolExecutor(core_count()) as threads:
             started = list(threads.map(lambda each: start(*each), admitted))
@@ -153,7 +152,7 @@ class Tuner:
                 winner, gflops, before = job.judge.decide(job.incumbent, best)
                 settings = to_settings(winner.parameters)
                 tuned = Tuned(settings, gflops, backend.compiler.version, finished)
-            problem = job.incumbent.problem
+            problem = job.case.problem
             findings.append(Finding(problem, tuned, before, job.judge.tried, job.judge.rejected))
         self._save({each.problem: each.tuned for each in findings if each.tuned})
         self._active = [job for job in self._active if job not in jobs]

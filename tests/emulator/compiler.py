@@ -74,6 +74,7 @@ def runtime():
     library.emulator_add_array.argtypes = ctypes.c_size_t, ctypes.c_size_t
     library.emulator_remove_array.argtypes = (ctypes.c_size_t,)
     library.emulator_holds.argtypes = ctypes.c_size_t, ctypes.c_size_t
+    library.emulator_evicted_first.argtypes = (ctypes.c_size_t,)
     library.emulator_run.restype = ctypes.c_char_p
     return library
 

@@ -25,6 +25,7 @@ struct Kernel {
 void check_access(const void* pointer, Size bytes, Size alignment, bool writes);
 void start_copy(char* to, const void* from, int bytes, bool exists);
 void finish_copies(unsigned pending);
+void note_evict_first(const void* from);
 void read_argument(int index, int count, void* to, Size bytes);
 
 template <class Argument>
@@ -78,17 +79,22 @@ inline void atomic_add_if(bool wanted, float* to, float x) {
   if (wanted) *to += x;
 }
 
-using Hint = unsigned long long;
-inline Hint cache_hint(bool /* keep */) { return 0; }
+struct Hint {
+  bool evicts_first = false;
+};
+inline Hint cache_hint(int index) { return {index < 0}; }
 
 template <class Real>
-void load_if(bool wanted, const void* from, Real& x, Hint = 0) {
-  if (wanted) x = *static_cast<const Real*>(from);
+void load_if(bool wanted, const void* from, Real& x, Hint hint = {}) {
+  if (!wanted) return;
+  if (hint.evicts_first) emulator::note_evict_first(from);
+  x = *static_cast<const Real*>(from);
 }
 
 template <class Real>
-void load_if(bool wanted, const void* from, Real& x, Real& y, Hint = 0) {
+void load_if(bool wanted, const void* from, Real& x, Real& y, Hint hint = {}) {
   if (!wanted) return;
+  if (hint.evicts_first) emulator::note_evict_first(from);
   emulator::check_access(from, 2 * sizeof(Real), 2 * sizeof(Real), false);
   x = static_cast<const Real*>(from)[0];
   y = static_cast<const Real*>(from)[1];
@@ -97,8 +103,9 @@ void load_if(bool wanted, const void* from, Real& x, Real& y, Hint = 0) {
 inline SharedAddress shared_address(void* pointer) { return static_cast<char*>(pointer); }
 
 template <int BYTES>
-void copy_async(SharedAddress to, const void* from, bool exists, Hint) {
+void copy_async(SharedAddress to, const void* from, bool exists, Hint hint = {}) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+  if (exists && hint.evicts_first) emulator::note_evict_first(from);
   emulator::start_copy(to, from, BYTES, exists);
 }
 

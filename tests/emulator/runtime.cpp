@@ -17,6 +17,7 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <set>
 #include <vector>
 
 Index threadIdx, blockIdx, blockDim, gridDim;
@@ -87,6 +88,7 @@ struct Offer {
 
 Launch launch;
 std::map<uintptr_t, uintptr_t> arrays;  // from each start to its end
+std::set<uintptr_t> evicted_first;      // what the last launch loaded with that hint
 Thread threads[MOST_THREADS];
 alignas(64) char stacks[MOST_THREADS][STACK_BYTES];
 alignas(16) char shared[MOST_SHARED_BYTES];
@@ -324,6 +326,8 @@ void await_signal(Signal& signal, unsigned round) {
   state.copies.erase(state.copies.begin(), later);
 }
 
+void note_evict_first(const void* from) { evicted_first.insert(reinterpret_cast<uintptr_t>(from)); }
+
 void read_argument(int index, int count, void* to, Size bytes) {
   if (count != launch.argument_count || bytes != launch.argument_bytes[index])
     fail("the signature does not match the kernel's %d arguments", count);
@@ -335,6 +339,7 @@ void read_argument(int index, int count, void* to, Size bytes) {
 extern "C" void emulator_add_array(uintptr_t start, Size bytes) { arrays[start] = start + bytes; }
 extern "C" void emulator_remove_array(uintptr_t start) { arrays.erase(start); }
 extern "C" int emulator_holds(uintptr_t start, Size bytes) { return is_in_an_array(start, bytes); }
+extern "C" int emulator_evicted_first(uintptr_t address) { return evicted_first.count(address); }
 
 // Returns the first fault, or null.
 extern "C" const char* emulator_run(const Launch* wanted) {
@@ -344,6 +349,7 @@ extern "C" const char* emulator_run(const Launch* wanted) {
   gridDim.x = launch.blocks;
   blockDim.x = launch.threads;
   generator.seed(launch.seed);
+  evicted_first.clear();
   arrange(block_order, launch.blocks);
   for (int block : block_order) {
     blockIdx.x = block;

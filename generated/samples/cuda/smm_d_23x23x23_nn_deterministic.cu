@@ -9,7 +9,7 @@
 // scratch memory, where the last warp to arrive adds them up. Tickets start, and end, at zero.
 // Launch ceil(tasks * 3 / 3) blocks of 96 threads, with 64512 bytes of shared memory.
 
-namespace smm_d_23x23x23_nn_deterministic_28e53e_parts {
+namespace smm_d_23x23x23_nn_deterministic_ef38ae_parts {
 
 // ---- Primitives of the platform ----
 
@@ -54,33 +54,23 @@ __device__ __forceinline__ bool is_last_to_arrive(unsigned* ticket, int members,
   return shuffle(before, 0) == members - 1;
 }
 
-// Tells the cache whether it should keep what a load brings. It is the same for a whole warp.
-using Hint = unsigned long long;
-__device__ __forceinline__ Hint cache_hint(bool keep) {
-  Hint usual, first_out;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first_out));
-  return keep ? usual : first_out;
-}
-
 using SharedAddress = unsigned;
 __device__ __forceinline__ SharedAddress shared_address(void* pointer) {
   unsigned address = (unsigned)__cvta_generic_to_shared(pointer);
-  // ptxas, as of 13.5, emits an illegal instruction for a copy with a hint, if it finds that a part
-  // of this address is the same in all lanes. It cannot see through a shuffle.
-  return __shfl_sync(__activemask(), address, threadIdx.x);
+  asm("" : "+r"(address));  // as in `settled`
+  return address;
 }
 
 // Starts a copy from global to shared memory, or writes zeros if the source does not exist.
 // Both addresses are multiples of BYTES.
 template <int BYTES>
-__device__ __forceinline__ void copy_async(SharedAddress to, const void* from, bool exists, Hint hint) {
+__device__ __forceinline__ void copy_async(SharedAddress to, const void* from, bool exists) {
   if (BYTES == 16)
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
-                 ::"r"(to), "l"(from), "r"((int)exists), "l"(hint));
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+                 ::"r"(to), "l"(from), "r"((int)exists));
   else
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %3, p, %4; }"
-                 ::"r"(to), "l"(from), "r"((int)exists), "n"(BYTES), "l"(hint));
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p; }"
+                 ::"r"(to), "l"(from), "r"((int)exists), "n"(BYTES));
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
@@ -124,14 +114,13 @@ __device__ __forceinline__ int b_offset(int k, int column) { return k * N + colu
 __device__ __forceinline__ value a_value(element x) { return value(x); }
 __device__ __forceinline__ value b_value(element x) { return value(x); }
 
-// The sign bit of a or b may be set, to say that the cache need not keep that block.
 struct Entry {
   int a, b, c;  // zero-based block indices
 };
 
 template <int SIZE, class Element>
 __device__ __forceinline__ Element* block(Element* array, int index) {
-  return array + (long long)(index & 0x7fffffff) * SIZE;
+  return array + (long long)index * SIZE;
 }
 
 // The entries `first` to `end` of the run for block `c`. A run in several `parts` owns as many
@@ -335,7 +324,7 @@ struct alignas(16) Stage {
 
 // Each thread keeps to its own columns of the panel, so its addresses differ by constants.
 template <int COUNT, class Panel>
-__device__ __forceinline__ void copy_lines(Panel& panel, const element* from, int lines, int width, Hint hint) {
+__device__ __forceinline__ void copy_lines(Panel& panel, const element* from, int lines, int width) {
   constexpr int COPIES = Panel::WIDTH / COUNT;
   constexpr int ACROSS = COPIES < THREADS ? COPIES : THREADS, DOWN = THREADS / ACROSS;
   const int my_line = threadIdx.x / ACROSS, my_x = threadIdx.x % ACROSS * COUNT;
@@ -353,19 +342,19 @@ __device__ __forceinline__ void copy_lines(Panel& panel, const element* from, in
       const bool exists = (line + DOWN <= Panel::WHOLE_LINES || line < lines) &&
                           (x + ACROSS * COUNT <= Panel::WHOLE_WIDTH || x < width);
       copy_async<COUNT * sizeof(element)>(to + (line * Panel::PITCH + x) * (int)sizeof(element),
-                                          from + (line * Panel::STORED_PITCH + x), exists, hint);
+                                          from + (line * Panel::STORED_PITCH + x), exists);
     }
 }
 
 // Starts to copy a panel, of which `extent` rows or columns and `depth` along k exist. The rest
 // becomes zeros.
 template <class Panel>
-__device__ __forceinline__ void copy_panel(Panel& panel, const element* from, int extent, int depth, Hint hint) {
+__device__ __forceinline__ void copy_panel(Panel& panel, const element* from, int extent, int depth) {
   const int lines = Panel::K_ALONG_LINES ? extent : depth, width = Panel::K_ALONG_LINES ? depth : extent;
   if (Panel::WIDEST_COPY > 1 && reinterpret_cast<unsigned long long>(from) % (Panel::WIDEST_COPY * sizeof(element)) == 0)
-    copy_lines<Panel::WIDEST_COPY>(panel, from, lines, width, hint);
+    copy_lines<Panel::WIDEST_COPY>(panel, from, lines, width);
   else
-    copy_lines<1>(panel, from, lines, width, hint);
+    copy_lines<1>(panel, from, lines, width);
 }
 
 template <class Panel>
@@ -374,7 +363,7 @@ __device__ __forceinline__ element read(const Panel& panel, int place, int k) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-smm_d_23x23x23_nn_deterministic_28e53e(
+smm_d_23x23x23_nn_deterministic_ef38ae(
     const element* __restrict__ a, const element* __restrict__ b, element* __restrict__ c,
     const Entry* __restrict__ entries, element alpha,
     element beta, const Segment* __restrict__ segments, value* partials, unsigned* tickets,
@@ -398,8 +387,8 @@ smm_d_23x23x23_nn_deterministic_28e53e(
       ahead.reach(fetched_index, 1);
       const Entry entry = ahead[fetched_index];
       const int k = K <= DEPTH ? 0 : fetched_k, depth = K - k;
-      copy_panel(ring[fetched_stage].a, block<M * K>(a, entry.a) + a_offset(part_row, k), M - part_row, depth, cache_hint(entry.a >= 0));
-      copy_panel(ring[fetched_stage].b, block<K * N>(b, entry.b) + b_offset(k, part_column), N - part_column, depth, cache_hint(entry.b >= 0));
+      copy_panel(ring[fetched_stage].a, block<M * K>(a, entry.a) + a_offset(part_row, k), M - part_row, depth);
+      copy_panel(ring[fetched_stage].b, block<K * N>(b, entry.b) + b_offset(k, part_column), N - part_column, depth);
       fetched_stage = fetched_stage + 1 == STAGES ? 0 : fetched_stage + 1;
       fetched_k = k + DEPTH < K ? k + DEPTH : 0;
       fetched_index += fetched_k == 0;
@@ -438,4 +427,4 @@ smm_d_23x23x23_nn_deterministic_28e53e(
     store(sums, tile, block<M * N>(c, segment.c), alpha, beta);
 }
 
-}  // namespace smm_d_23x23x23_nn_deterministic_28e53e_parts
+}  // namespace smm_d_23x23x23_nn_deterministic_ef38ae_parts

@@ -54,16 +54,12 @@ __device__ __forceinline__ bool is_last_to_arrive(unsigned* ticket, int members,
   return shuffle(before, 0) == members - 1;
 }
 
-// Tells the cache whether it should keep what a load brings. It is the same for a whole warp.
-using Hint = unsigned long long;
-__device__ __forceinline__ Hint cache_hint(bool) { return 0; }  // This kernel gives none.
-
 // Loads one number, or two side by side, from read-only memory if `wanted`, without a branch.
-__device__ __forceinline__ void load_if(bool wanted, const void* from, double& x, Hint hint = 0) {
+__device__ __forceinline__ void load_if(bool wanted, const void* from, double& x) {
   if (wanted) x = *static_cast<const double*>(from);
 }
 
-__device__ __forceinline__ void load_if(bool wanted, const void* from, float& x, Hint hint = 0) {
+__device__ __forceinline__ void load_if(bool wanted, const void* from, float& x) {
   if (wanted) x = *static_cast<const float*>(from);
 }
 
@@ -273,15 +269,15 @@ constexpr int PANELS = 1, PANEL_STEPS = 6;  // along k; a panel is loaded at onc
 
 // Loads a lane's fragments for one step, from its own first elements of A and B. A lane beyond
 // an edge keeps the zeros that it started with.
-__device__ __forceinline__ void load(Fragments& f, const element* a, const element* b, Entry entry,
-                                     Tile tile, int k, bool inside) {
+__device__ __forceinline__ void load(Fragments& f, const element* a, const element* b, Tile tile,
+                                     int k, bool inside) {
 #pragma unroll
   for (int i = 0; i < ROW_FRAGMENTS; ++i)
-    load_if(inside && tile.has_row(i), a + a_offset(fragment_row(i), k), f.a[i], cache_hint(entry.a >= 0));
+    load_if(inside && tile.has_row(i), a + a_offset(fragment_row(i), k), f.a[i]);
 #pragma unroll
   for (int j = 0; j < COLUMN_FRAGMENTS; ++j)
     load_if(inside && tile.has_column(b_lane_column(tile.lane), j),
-            b + b_offset(k, fragment_column(j)), f.b[j], cache_hint(entry.b >= 0));
+            b + b_offset(k, fragment_column(j)), f.b[j]);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
@@ -328,7 +324,7 @@ smm_d_23x23x23_nn_deterministic_80b29c(
 #pragma unroll
         for (int step = 0; step < PANEL_STEPS; ++step) {
           const bool whole = step < 5;
-          load(fragments[next][step], a_panel, b_panel, batch[next], tile, step * STEP,
+          load(fragments[next][step], a_panel, b_panel, tile, step * STEP,
                whole || first_k + lane_k(lane) < K - step * STEP);
         }
       }
