@@ -181,9 +181,11 @@ def test_marked_stacks_give_the_right_answer(backend, marks, family, dtype, ops,
 
 
 @each_family
-def test_only_a_hinted_kernel_gets_marks_and_they_change_no_bit(backend, marks, family):
-    plain = first_guess(family, make_problem((23, 23, 23)), backend.target)
-    case = make_case(plain.problem, (5, 1, 60))
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_only_a_hinted_kernel_gets_marks_and_they_change_no_bit(backend, marks, family, dtype):
+    plain = first_guess(family, make_problem((23, 23, 23), dtype), backend.target)
+    factors = (0.3 - 1.1j, 0.7 + 0.2j) if plain.problem.is_complex else (0.3, 0.7)
+    case = *make_case(plain.problem, (5, 1, 60)), *factors
     results = [multiply(backend, kernel, *case) for kernel in (plain, replace(plain, hinted=True))]
     assert results[0].tobytes() == results[1].tobytes()
     assert [marked.any() for marked in marks] == [False, True]

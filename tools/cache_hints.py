@@ -1,0 +1,54 @@
+"""Measure what a plan's hints for the cache gain in a call, and what they cost in planning."""
+
+import itertools
+import timeit
+from collections.abc import Sequence
+
+import click
+
+from smm._backends.devices import named_backend
+from smm._core.problem import make_problem
+from smm._plans import StackPlan
+from smm._timer.measuring import Method
+from smm._timer.trials import Bench, Case, Trial
+from smm._tuning.choice import choose_kernel
+
+_COPIES = 4
+
+
+def measure(trial: Trial, *, once: bool) -> tuple[float, float, float]:
+    """Return the seconds to plan, to call on the same arrays, and to call on others each time."""
+    backend, workload = trial.backend, trial.workload
+    choice = choose_kernel(trial.problem, backend.target, backend.model)
+
+    def make_plan() -> StackPlan:
+        return StackPlan(backend, choice, workload.runs, workload.block_counts, once=once)
+
+    plan = make_plan()
+    arrays = [backend.download(array) for array in (trial.a, trial.b, trial.c)]
+    copies = [[backend.upload(array) for array in arrays] for _ in range(_COPIES)]
+    in_turn = itertools.cycle(copies)
+    return (
+        min(timeit.repeat(make_plan, number=1)),
+        Method().time(backend, lambda: plan(*copies[0])).device,
+        Method().time(backend, lambda: plan(*next(in_turn))).device,
+    )
+
+
+@click.command(help=__doc__)
+@click.argument("cubes", nargs=-1, required=True, type=click.IntRange(1, 128))
+def main(cubes: Sequence[int]) -> None:
+    cases = [Case(make_problem((size,) * 3, deterministic=False)) for size in cubes]
+    bench = Bench(named_backend("cuda"), cases)
+    for case in cases:
+        trial = Trial(bench, case)
+        for word, once in (("plain", True), ("hints", False)):
+            planning, same, others = measure(trial, once=once)
+            click.echo(
+                f"{case.problem.triplet} {word}: {planning * 1e3:.2f} ms to plan, {same * 1e6:.1f} "
+                f"us on the same arrays, {others * 1e6:.1f} us on {_COPIES} sets in turn"
+            )
+
+
+if __name__ == "__main__":
+    main()
