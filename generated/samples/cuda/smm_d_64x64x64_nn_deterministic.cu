@@ -7,9 +7,9 @@
 //
 // A task is a segment of one run, and every sum has a fixed order. The parts of a long run meet in
 // scratch memory, where the last warp to arrive adds them up. Tickets start, and end, at zero.
-// Launch ceil(tasks * 4 / 4) blocks of 128 threads, with 71680 bytes of shared memory.
+// Launch ceil(tasks * 16 / 16) blocks of 512 threads, with 71680 bytes of shared memory.
 
-namespace smm_d_64x64x64_nn_deterministic_011129_parts {
+namespace smm_d_64x64x64_nn_deterministic_1809b8_parts {
 
 // ---- Primitives of the platform ----
 
@@ -104,7 +104,7 @@ using value = double;  // as summed
 __device__ __forceinline__ bool is_zero(element x) { return x == 0; }
 
 constexpr int M = 64, N = 64, K = 64;
-constexpr int THREADS = 128;
+constexpr int THREADS = 512;
 
 __device__ __forceinline__ int lesser(int x, int y) { return x < y ? x : y; }
 
@@ -130,8 +130,8 @@ struct alignas(8) Segment {
 };
 
 // A warp sums a tile of C in registers, as fragments of 8 x 8, STEP along k at a time.
-constexpr int ROW_FRAGMENTS = 4, COLUMN_FRAGMENTS = 4;
-constexpr int WARP_ROWS = 32, WARP_COLUMNS = 32, STEP = 4;
+constexpr int ROW_FRAGMENTS = 2, COLUMN_FRAGMENTS = 2;
+constexpr int WARP_ROWS = 16, WARP_COLUMNS = 16, STEP = 4;
 constexpr int CELLS = 2;  // of one fragment, in one lane
 
 using Sums = value[ROW_FRAGMENTS][COLUMN_FRAGMENTS][CELLS];
@@ -175,7 +175,7 @@ __device__ __forceinline__ void multiply(Sums& sums, const Fragments& f) {
   for (int j = 0; j < COLUMN_FRAGMENTS; ++j) {
     const value b = b_value(f.b[j]);
 #pragma unroll
-    for (int i = 0; i < 4; i += 2) {
+    for (int i = 0; i < 2; i += 2) {
       value *upper = sums[i][j], *lower = sums[i + 1][j];
       mma_16x8x4(upper[0], upper[1], lower[0], lower[1], a[i], a[i + 1], b);
     }
@@ -214,10 +214,10 @@ struct Tile {
 
   // Only fragments from the given one on can reach beyond the block's edge.
   __device__ __forceinline__ bool has_row(int i) const {
-    return i < 4 || row + lane_row(lane) < M - fragment_row(i);
+    return i < 2 || row + lane_row(lane) < M - fragment_row(i);
   }
   __device__ __forceinline__ bool has_column(int lane_column, int j) const {
-    return j < 4 || column + lane_column < N - fragment_column(j);
+    return j < 2 || column + lane_column < N - fragment_column(j);
   }
   // Calls visit(sum, its place in c, whether that place exists) for each of this lane's sums.
   template <class Visit>
@@ -233,9 +233,9 @@ struct Tile {
   }
 };
 
-constexpr int TILES = 4;  // warps' tiles in a block of C
+constexpr int TILES = 16;  // warps' tiles in a block of C
 constexpr int TILE_SUMS = ROW_FRAGMENTS * COLUMN_FRAGMENTS * CELLS * WARP;
-constexpr int FAN_IN_BITS = 4, FAN_IN = 1 << FAN_IN_BITS, LOADED_AT_ONCE = 1;
+constexpr int FAN_IN_BITS = 4, FAN_IN = 1 << FAN_IN_BITS, LOADED_AT_ONCE = 2;
 
 // Where a lane keeps a sum when it hands its tile to another warp.
 __device__ __forceinline__ int parked(int lane, int i, int j, int cell) {
@@ -293,7 +293,7 @@ __device__ __forceinline__ void store(Sums& sums, Tile tile, element* c_block, e
   });
 }
 
-constexpr int WARPS_DOWN = 2, WARPS_ACROSS = 2;
+constexpr int WARPS_DOWN = 4, WARPS_ACROSS = 4;
 constexpr int ROW_PARTS = 1, COLUMN_PARTS = 1;  // thread blocks for one block of C
 constexpr int DEPTH = 32, STAGES = 2;
 
@@ -359,7 +359,7 @@ __device__ __forceinline__ element read(const Panel& panel, int place, int k) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-smm_d_64x64x64_nn_deterministic_011129(
+smm_d_64x64x64_nn_deterministic_1809b8(
     const element* __restrict__ a, const element* __restrict__ b, element* __restrict__ c,
     const Entry* __restrict__ entries, element alpha,
     element beta, const Segment* __restrict__ segments, value* partials, unsigned* tickets,
@@ -423,4 +423,4 @@ smm_d_64x64x64_nn_deterministic_011129(
     store(sums, tile, block<M * N>(c, segment.c), alpha, beta);
 }
 
-}  // namespace smm_d_64x64x64_nn_deterministic_011129_parts
+}  // namespace smm_d_64x64x64_nn_deterministic_1809b8_parts
