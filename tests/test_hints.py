@@ -203,6 +203,16 @@ def test_a_plan_spends_time_on_marks_and_a_single_product_does_not(backend, mark
         assert_close(found, reference(problem, a, b, c, stack), 30 * 23)
 
 
+@pytest.mark.parametrize(("layout", "expected"), [("native", True), ("dbcsr", False)])
+def test_the_tuner_times_kernels_as_they_will_run(emulated, monkeypatch, command, layout, expected):
+    monkeypatch.setattr(emulated, "cache_bytes", 8 * 1024)
+    monkeypatch.setattr(emulated, "launched", [])
+    monkeypatch.setattr("smm._tuner.search._MOST_ROUNDS", 1)
+    arguments = f"12x12x12 --atomic --layout {layout} --entries 20 --device cuda"
+    assert command("tune", arguments)[0] == 0
+    assert {name.endswith("_hinted") for name in emulated.launched} == {expected}
+
+
 @each_family
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_a_mark_reaches_the_loads_of_its_own_block(emulated, monkeypatch, family, dtype):

@@ -78,7 +78,10 @@ def tune(
     """Tune with a line for each triplet, and return how many had no right kernel."""
     tuner, findings = Tuner(bench, table), []
     # DBCSR's layout shares the entry of the native problem that it is computed as.
-    native = (Case(dataclasses.replace(c.problem, dbcsr=False), c.entries) for c in cases)
+    native = (
+        Case(dataclasses.replace(c.problem, dbcsr=False), c.entries, once=c.problem.dbcsr)
+        for c in cases
+    )
     distinct = {case.problem: case for case in native}.values()
     if again:
         tuner.reopen(distinct)

@@ -28,6 +28,8 @@ class Case:
     problem: Problem
     entries: int | None = None
     tune: bool = False
+    once: bool = False
+    """Whether to run as a stack that has no plan does, without hints for the cache."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Bench:
         """Return the text that a trial of this kernel will need compiled."""
         if not case.problem.dbcsr:
             runs = make_workload(self.workload, case.problem, case.entries, self.seed).runs
-            kernel = self.backend.variant_for(kernel, runs)
+            kernel = self.backend.variant_for(kernel, runs, once=case.once)
         return render_kernel(kernel).text
 
     @host_memory()
@@ -88,7 +90,7 @@ class Trial:
 
     @host_memory()
     def __init__(self, bench: Bench, case: Case) -> None:
-        self.backend, self.problem = bench.backend, case.problem
+        self.backend, self.problem, self._once = bench.backend, case.problem, case.once
         self.workload = make_workload(bench.workload, case.problem, case.entries, bench.seed)
         pool = bench.pool(case.problem.dtype)
         host, (self.a, self.b, self._first_c) = pool.take(bench.shapes(case))
@@ -119,7 +121,7 @@ class Trial:
     def planned(self, choice: Choice, runs: Runs | None = None) -> Contender:
         """Return a kernel, called through a plan."""
         counts, runs = self.workload.block_counts, runs or self.workload.runs
-        plan = StackPlan(self.backend, choice, runs, counts)
+        plan = StackPlan(self.backend, choice, runs, counts, once=self._once)
         return Contender(lambda: plan(self.a, self.b, self.c))
 
     def as_users_do(self, choice: Choice) -> Contender:
