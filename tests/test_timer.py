@@ -95,6 +95,19 @@ def test_a_wrong_kernel_gets_no_speed_and_the_sweep_goes_on(timer, monkeypatch, 
     assert next(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))["gflops"] == ""
 
 
+def test_a_stack_that_exhausts_the_memory_ends_only_its_own_case(timer, monkeypatch):
+    def none_for_5x5(name, problem, *rest):
+        if problem.triplet.m == 5:
+            raise MemoryError
+        return make_workload(name, problem, *rest)
+
+    monkeypatch.setattr("smm._timer.trials.make_workload", none_for_5x5)
+    status, lines, _ = timer("5x5x5 3x4x2")
+    failed, following = (line for line in lines[1:] if not line.startswith("#"))
+    assert (status, failed.split()[0], following.split()[0]) == (1, "ERROR", "OK")
+    assert "memory" in failed
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_check_notices_one_lost_entry_in_the_longest_run(dtype):
     problem, rng = make_problem((3, 3, 80), dtype), np.random.default_rng(0)

@@ -1,6 +1,7 @@
 """One problem with its data and NumPy's answer, ready for any kernel to try."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,12 +69,12 @@ class Bench:
         entries, counts = workload_size(self.workload, case.problem, case.entries)
         return 4 * counts[2] * case.problem.block_sizes[2] * case.problem.itemsize + 48 * entries
 
-    @host_memory()
     def source(self, case: Case, kernel: Kernel) -> str:
         """Return the text that a trial of this kernel will need compiled."""
         if not case.problem.dbcsr:
-            runs = make_workload(self.workload, case.problem, case.entries, self.seed).runs
-            kernel = self.backend.variant_for(kernel, runs, once=case.once)
+            with suppress(MemoryError):  # The trial will report it.
+                runs = make_workload(self.workload, case.problem, case.entries, self.seed).runs
+                kernel = self.backend.variant_for(kernel, runs, once=case.once)
         return render_kernel(kernel).text
 
     @host_memory()
