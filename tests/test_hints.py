@@ -204,7 +204,9 @@ def test_a_plan_spends_time_on_marks_and_a_single_product_does_not(backend, mark
 
 
 @pytest.mark.parametrize(("layout", "expected"), [("native", True), ("dbcsr", False)])
-def test_the_tuner_times_kernels_as_they_will_run(emulated, monkeypatch, command, layout, expected):
+def test_the_tuner_gives_hints_only_if_a_plan_would(
+    emulated, monkeypatch, command, layout, expected
+):
     monkeypatch.setattr(emulated, "cache_bytes", 8 * 1024)
     monkeypatch.setattr(emulated, "launched", [])
     monkeypatch.setattr("smm._tuner.search._MOST_ROUNDS", 1)
