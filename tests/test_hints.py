@@ -47,21 +47,8 @@ def test_the_tasks_of_a_wave_read_in_turns():
     assert order_of(tasks, slices=1, wave=1) == list(range(10))
     assert order_of(tasks, slices=1, wave=2) == [0, 3, 1, 4, 2, 5, 6, 9, 7, 8]
     pairs = [(first, first + 2) for first in range(0, 8, 2)]
-    assert order_of([(8, 13), *pairs], slices=1, wave=2) == [
-        8,
-        0,
-        9,
-        1,
-        10,
-        11,
-        2,
-        4,
-        12,
-        3,
-        5,
-        6,
-        7,
-    ]
+    overlapping = [8, 0, 9, 1, 10, 11, 2, 4, 12, 3, 5, 6, 7]
+    assert order_of([(8, 13), *pairs], slices=1, wave=2) == overlapping
     assert order_of([(5, 7), (0, 5)], slices=2, wave=1) == [5, 6, 0, 3, 1, 4, 2]
 
 
