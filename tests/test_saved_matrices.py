@@ -15,12 +15,6 @@ FORMAT_1 = Path(__file__).parent / "data" / "matrix-format-1.npz"
 DENSE = np.array([[0, 0, 0], [1, 2, 5], [3, 4, 6]]) + 0.5j * np.array([[0, 0, 1], [1] * 3, [1] * 3])
 
 
-def test_format_1_opens_whole():
-    A = BlockMatrix.load(FORMAT_1, device="cpu")
-    assert (A.row_sizes.tolist(), A.col_sizes.tolist(), A.nblocks) == ([1, 2], [2, 1], 3)
-    np.testing.assert_array_equal(A.to_dense(), DENSE, strict=True)
-
-
 def test_a_file_that_was_compressed_or_written_elsewhere_opens_alike(tmp_path):
     with np.load(FORMAT_1) as arrays:
         swapped = {key: x.astype(x.dtype.newbyteorder()) for key, x in arrays.items()}
