@@ -1,15 +1,15 @@
 """Batched small-matrix multiplication through generated GPU and CPU kernels."""
 
 from smm import dbcsr, distributed
-from smm._backends.devices import synchronize
-from smm._blocks.matrix import BlockMatrix
-from smm._blocks.operators import vdot
-from smm._blocks.products import MatmulPlan, matmul, plan_matmul
 from smm._core.errors import CompileError, DeviceError, SmmError
 from smm._core.version import __version__
-from smm._packing import pack, unpack
-from smm._plans import PlanInfo, StackPlan, multiply_stack, plan_stack
-from smm._sources import render
+from smm._devices.registry import synchronize
+from smm._layout.packing import pack, unpack
+from smm._matrix.matrix import BlockMatrix
+from smm._matrix.operators import vdot
+from smm._matrix.products import MatmulPlan, matmul, plan_matmul
+from smm._stacks.plans import PlanInfo, StackPlan, multiply_stack, plan_stack
+from smm._stacks.sources import render
 
 __all__ = [
     "BlockMatrix",

@@ -7,16 +7,23 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from smm._backends.base import Backend
-from smm._backends.devices import backend_for, on_host
-from smm._backends.transposition import transposer_for
 from smm._core.arrays import Operand, check_apart, common_dtype, is_device_array, operand
+from smm._core.checks import (
+    as_integers,
+    check_dimension,
+    check_range,
+    check_stack_form,
+    check_switch,
+)
 from smm._core.errors import SmmTypeError, SmmValueError, host_memory
 from smm._core.limits import MAX_INDEX
-from smm._core.problem import check_dimension, check_switch, dbcsr_problem, make_triplet
-from smm._core.stacks import as_integers, check_range, check_stack_form, checked_offsets
-from smm._kernels.transposition import Transposition
-from smm._tuning.choice import recent_knowledge
+from smm._devices.device import Backend
+from smm._devices.registry import backend_for, on_host
+from smm._layout.transposers import transposer_for
+from smm._layout.transposition import Transposition
+from smm._stacks.problem import dbcsr_problem, make_triplet
+from smm._stacks.runs import checked_offsets
+from smm._stacks.selection.choice import recent_knowledge
 
 __all__ = ["process", "transpose"]
 

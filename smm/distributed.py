@@ -13,19 +13,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from smm._backends.devices import named_backend
-from smm._blocks import building
-from smm._blocks.axis import Axis, checked_sizes
-from smm._blocks.matrix import BlockMatrix
-from smm._blocks.operators import Matrix, Result
-from smm._blocks.pattern import Pattern
-from smm._blocks.values import Values
 from smm._core.errors import SmmTypeError, SmmValueError
+from smm._devices.registry import named_backend
 from smm._distributed import placing
+from smm._distributed.communicator import Peers, peers_of
 from smm._distributed.exchange import to_owners
 from smm._distributed.partition import Partition, cut_evenly, partition_of
-from smm._distributed.peers import Peers, peers_of
 from smm._distributed.product import multiply
+from smm._matrix import conversions
+from smm._matrix.matrix import BlockMatrix
+from smm._matrix.operators import Matrix, Result
+from smm._sparse.axis import Axis, checked_sizes
+from smm._sparse.pattern import Pattern
+from smm._sparse.values import Values
 
 __all__ = ["DistributedMatrix", "local_device"]
 
@@ -70,7 +70,7 @@ class DistributedMatrix(Matrix):
             backend = placing.own_backend(peers, device, origin)
             if peers.rank:
                 nothing = np.zeros(len(row_sizes) + 1, int), np.empty(0, int), np.empty(0, dtype)
-                values = building.from_blocks(row_sizes, col_sizes, *nothing, backend.name)
+                values = conversions.from_blocks(row_sizes, col_sizes, *nothing, backend.name)
             else:
                 values = _checked("matrix", matrix)._values
             return cls(to_owners(peers, values, partition.owners, backend), peers, partition)
@@ -116,7 +116,9 @@ class DistributedMatrix(Matrix):
                 backend := placing.own_backend(peers, device), checked_sizes("sizes", sizes)
             )
             owners = cut_evenly(np.arange(len(axis)), axis.sizes**2, peers.size)
-            values = building.unit_rows(backend, axis, np.flatnonzero(owners == peers.rank), dtype)
+            values = conversions.unit_rows(
+                backend, axis, np.flatnonzero(owners == peers.rank), dtype
+            )
             placing.check_same_everywhere(peers, values)
             return cls(values, peers, Partition(owners, 0))
 

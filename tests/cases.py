@@ -7,12 +7,12 @@ import mmap
 import numpy as np
 import pytest
 
-from smm._compilers import compiler_for
+from smm._codegen.compilers import compiler_for
 from smm._core.arrays import operand
 from smm._core.errors import CompileError
-from smm._core.stacks import Runs
-from smm._kernels.family import Kernel
-from smm._kernels.host import round_up
+from smm._core.integers import round_up
+from smm._stacks.kernels.family import Kernel
+from smm._stacks.runs import Runs
 
 RUNS = (1, 2, 3, 17)
 OPERAND_BLOCKS = 5

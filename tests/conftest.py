@@ -13,7 +13,7 @@ from emulator.compiler import HostCompiler
 from emulator.hip_runtime import StandIn
 
 import smm
-from smm._backends import devices
+from smm._devices import registry
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,7 +33,7 @@ def _own_environment(tmp_path_factory):
 def cuda():
     """The real GPU. `$SMM_TEST_GPU` turns its absence from a skip into a failure."""
     try:
-        return devices.named_backend("cuda")
+        return registry.named_backend("cuda")
     except smm.DeviceError as error:
         if os.environ.get("SMM_TEST_GPU"):
             raise
@@ -44,10 +44,10 @@ def cuda():
 def hip(pytestconfig):
     """A real AMD GPU. Under `-m hip`, its absence is a failure."""
     with contextlib.suppress(ImportError):
-        if devices._has_amd_driver():
+        if registry._has_amd_driver():
             importlib.import_module("torch")  # First, so that smm shares its HIP runtime.
     try:
-        return devices.named_backend("hip")
+        return registry.named_backend("hip")
     except smm.DeviceError as error:
         if pytestconfig.option.markexpr == "hip":
             pytestconfig.option.maxfail = 1  # Every other test would say the same.
@@ -58,7 +58,7 @@ def hip(pytestconfig):
 @pytest.fixture(scope="session")
 def _stand_in(_emulator, tmp_path_factory):
     bindings = pytest.importorskip("hip")
-    if devices._has_amd_driver():
+    if registry._has_amd_driver():
         pytest.skip("a process has only one HIP runtime, and here that is the real one")
     stand_in, prefix = StandIn(), tmp_path_factory.mktemp("rocm")
     (prefix / "lib").mkdir()
@@ -74,9 +74,9 @@ def _stand_in(_emulator, tmp_path_factory):
 def stand_in(_stand_in, monkeypatch):
     """The stand-in for AMD's runtime, behind the real HIP back end."""
     stand_in, opened = _stand_in
-    monkeypatch.setattr(devices, "_has_amd_driver", lambda: True)
-    monkeypatch.setattr(devices, "_opened", opened)
-    monkeypatch.setattr("smm._backends.hip.backend.Hiprtc", lambda arch: HostCompiler())
+    monkeypatch.setattr(registry, "_has_amd_driver", lambda: True)
+    monkeypatch.setattr(registry, "_opened", opened)
+    monkeypatch.setattr("smm._devices.hip.device.Hiprtc", lambda arch: HostCompiler())
     yield stand_in
     smm.synchronize()
     faults, stand_in.faults = stand_in.faults, []
@@ -93,15 +93,15 @@ def _emulator():
 @pytest.fixture
 def emulated(_emulator, monkeypatch):
     """The emulator, standing in for cuda:0 behind the public functions."""
-    monkeypatch.setitem(devices._opened, "cuda:0", _emulator)
-    monkeypatch.setattr(devices, "_cuda", lambda: SimpleNamespace(ordinal_of=lambda operand: 0))
-    monkeypatch.setattr(devices, "_has_amd_driver", lambda: False)
+    monkeypatch.setitem(registry._opened, "cuda:0", _emulator)
+    monkeypatch.setattr(registry, "_cuda", lambda: SimpleNamespace(ordinal_of=lambda operand: 0))
+    monkeypatch.setattr(registry, "_has_amd_driver", lambda: False)
     return _emulator
 
 
 @pytest.fixture
 def cpu():
-    return devices.named_backend("cpu")
+    return registry.named_backend("cpu")
 
 
 _CARDS = pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("hip", marks=pytest.mark.hip)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from smm._codegen.rendering import Source
 from smm._commands import generate
 from smm._core.arrays import operand
 from smm._core.threads import core_count
-from smm._kernels.rendering import Source
 
 # Of the host functions: i is an int, and p a pointer or a size.
 _FUNCTIONS = {

@@ -17,9 +17,11 @@ from test_block_matrices import FEW, MANY, blocky, norms_of
 
 import smm
 from smm import BlockMatrix
-from smm._backends import devices
-from smm._blocks import algebra
-from smm._distributed import exchange, parcels, peers, placing, product
+from smm._devices import registry
+from smm._distributed import communicator as peers
+from smm._distributed import exchange, placing, product
+from smm._distributed import payloads as parcels
+from smm._sparse import elementwise as algebra
 from smm.distributed import DistributedMatrix, local_device
 
 COMM = MPI.COMM_WORLD
@@ -30,9 +32,9 @@ RAGGED = FEW * 3
 several = pytest.mark.skipif(COMM.size == 1, reason="needs several ranks")
 
 if KIND == "emulated":
-    devices._opened["cuda:0"] = EmulatedBackend()
-    devices._cuda = lambda: SimpleNamespace(ordinal_of=lambda operand: 0, device_count=lambda: 1)
-    devices._has_amd_driver = lambda: False
+    registry._opened["cuda:0"] = EmulatedBackend()
+    registry._cuda = lambda: SimpleNamespace(ordinal_of=lambda operand: 0, device_count=lambda: 1)
+    registry._has_amd_driver = lambda: False
 
 
 def whole(dense, rows, columns=None, device="cpu"):
@@ -278,15 +280,15 @@ def test_blocks_that_a_filter_would_skip_stay_at_home():
 def test_ranks_take_the_gpus_of_their_node_in_turn_and_open_no_other(
     monkeypatch, platform, setting
 ):
-    opened = {"cpu": devices.named_backend("cpu")}
+    opened = {"cpu": registry.named_backend("cpu")}
     module = SimpleNamespace(device_count=lambda: 3)
     module.CudaBackend = module.HipBackend = lambda ordinal: SimpleNamespace(
         name=f"{platform}:{ordinal}", compiler=None
     )
-    monkeypatch.setattr(devices, "_opened", opened)
-    monkeypatch.setattr(devices, "_module", lambda platform: module)
-    monkeypatch.setattr(devices, "_driver", lambda: SimpleNamespace(cuInit=lambda flags: 0))
-    monkeypatch.setattr(devices, "_best_device", devices._best_device.__wrapped__)
+    monkeypatch.setattr(registry, "_opened", opened)
+    monkeypatch.setattr(registry, "_module", lambda platform: module)
+    monkeypatch.setattr(registry, "_driver", lambda: SimpleNamespace(cuInit=lambda flags: 0))
+    monkeypatch.setattr(registry, "_best_device", registry._best_device.__wrapped__)
     monkeypatch.setenv("SMM_DEVICE", setting)
     own = f"{platform}:{RANK % 3}"
     assert local_device() == own

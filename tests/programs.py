@@ -13,7 +13,7 @@ PRELUDE = """
 import numpy as np
 import smm
 from cases import assert_close, make_case, reference, RUNS
-from smm._core.problem import make_problem
+from smm._stacks.problem import make_problem
 
 def check(triplet, runs=RUNS, **options):
     problem = make_problem(triplet)

@@ -15,9 +15,10 @@ from test_properties import seeded
 
 import smm
 from smm import BlockMatrix
-from smm._backends import devices
-from smm._blocks import schedule, symbolic
-from smm._core.problem import DTYPES
+from smm._core.checks import DTYPES
+from smm._devices import registry
+from smm._sparse import symbolic
+from smm._spgemm.blockwise import tasks as schedule
 
 FEW, MANY = [5, 13, 5, 5, 13], [1, 2, 3, 7, 9, 16, 17, 25, 40]
 
@@ -191,7 +192,7 @@ def test_the_bits_depend_on_neither_batches_nor_threads(backend, monkeypatch):
     assert_close(whole, a @ a, len(a))
     for name in ("GPU_BATCH_PRODUCTS", "CPU_BATCH_PRODUCTS", "KEPT_PRODUCTS"):
         monkeypatch.setattr(schedule, name, 300)
-    monkeypatch.setattr("smm._backends.teams._WORK_PER_THREAD", 1)
+    monkeypatch.setattr("smm._devices.parallel._WORK_PER_THREAD", 1)
     monkeypatch.setenv("SMM_NUM_THREADS", "3")
     assert (
         (A @ A).to_dense().tobytes()
@@ -393,7 +394,7 @@ def test_a_wrong_call_names_its_cause(call, kind, message):
 def test_other_architectures_are_right_on_the_emulator_and_compile(arch, monkeypatch):
     backend, sources = EmulatedBackend(arch, seed=1), set()
     load = backend.load
-    monkeypatch.setitem(devices._opened, "cuda:0", backend)
+    monkeypatch.setitem(registry._opened, "cuda:0", backend)
     backend.name = "cuda:0"
     backend.load = lambda source, *rest: sources.add(source.text) or load(source, *rest)
     for dtype, sizes in (("float64", FEW), ("complex64", [3, 40])):

@@ -17,15 +17,16 @@ from cases import (
     reference,
 )
 
-from smm._backends.cpu import CpuBackend
-from smm._compilers import CCompiler
-from smm._core.problem import DTYPES, Triplet, dbcsr_problem, make_problem
-from smm._core.stacks import Runs
-from smm._kernels.family import Kernel, UnfitError
-from smm._kernels.loops import Loops
-from smm._kernels.rendering import render_kernel
-from smm._kernels.targets import cpu_target, gpu_target
-from smm._kernels.vector import Vector
+from smm._codegen.compilers import CCompiler
+from smm._codegen.rendering import render_kernel
+from smm._codegen.targets import cpu_target, gpu_target
+from smm._core.checks import DTYPES
+from smm._devices.cpu import CpuBackend
+from smm._stacks.kernels.family import Kernel, UnfitError
+from smm._stacks.kernels.loops import Loops
+from smm._stacks.kernels.vector import Vector
+from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
+from smm._stacks.runs import Runs
 
 SSE = cpu_target("x86-64", "")
 AVX = cpu_target("haswell", "__AVX__")

@@ -11,8 +11,9 @@ from cases import RUNS, assert_close, make_case, reference
 from programs import run
 
 import smm
-from smm._backends.teams import zeros
-from smm._core.problem import DTYPES, make_problem
+from smm._core.checks import DTYPES
+from smm._devices.parallel import zeros
+from smm._stacks.problem import make_problem
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 
@@ -360,7 +361,7 @@ def test_pycuda_programs_keep_their_context(module, said):
 def test_an_unusable_gpu_gets_one_warning_with_the_remedy():
     program = """
         import warnings
-        from smm._backends.devices import default_backend
+        from smm._devices.registry import default_backend
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             print(default_backend().name, default_backend().name, *(w.message for w in caught))

@@ -5,7 +5,7 @@ import pytest
 from cases import assert_close, make_dbcsr_case
 
 import smm
-from smm._core.problem import DTYPES
+from smm._core.checks import DTYPES
 
 TRIPLET = 5, 7, 3
 

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from programs import on_ranks, run
 from scipy import linalg
 
-from smm._timer.patterns import BlockPattern, generate_pattern
+from smm._bench.patterns import BlockPattern, generate_pattern
 
 TESTS = Path(__file__).parent
 EXAMPLE = TESTS.parent / "examples" / "purification.py"

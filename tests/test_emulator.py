@@ -5,10 +5,10 @@ import pytest
 from cases import check, first_guess, make_case, multiply
 from emulator import PRIMITIVES, EmulatedBackend, KernelFault
 
-from smm._core.problem import make_problem
-from smm._kernels.direct import Direct
-from smm._kernels.rendering import Source, render_kernel
-from smm._kernels.staged import Staged
+from smm._codegen.rendering import Source, render_kernel
+from smm._stacks.kernels.direct import Direct
+from smm._stacks.kernels.staged import Staged
+from smm._stacks.problem import make_problem
 
 
 class PlantingBackend(EmulatedBackend):

@@ -9,7 +9,7 @@ import pytest
 from cases import compiler_or_skip
 
 import smm
-from smm._compilers import CCompiler, Nvcc, find_target
+from smm._codegen.compilers import CCompiler, Nvcc, find_target
 from smm._core.errors import CompileError
 
 SAMPLES = Path(__file__).parents[1] / "generated" / "samples"

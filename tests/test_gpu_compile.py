@@ -6,14 +6,15 @@ import itertools
 import pytest
 from cases import compiler_or_skip, first_guess
 
-from smm._core.problem import DTYPES, Triplet, dbcsr_problem, make_problem
-from smm._kernels.direct import Direct
-from smm._kernels.engines import usable_engines
-from smm._kernels.family import Kernel
-from smm._kernels.naive import Naive
-from smm._kernels.rendering import number_settings, render, render_kernel
-from smm._kernels.staged import Staged
-from smm._kernels.targets import gpu_target
+from smm._codegen.engines import usable_engines
+from smm._codegen.rendering import number_settings, render, render_kernel
+from smm._codegen.targets import gpu_target
+from smm._core.checks import DTYPES
+from smm._stacks.kernels.direct import Direct
+from smm._stacks.kernels.family import Kernel
+from smm._stacks.kernels.naive import Naive
+from smm._stacks.kernels.staged import Staged
+from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
 
 TARGETS = [
     *(gpu_target("cuda", arch) for arch in ("sm_75", "sm_80", "sm_90")),

@@ -21,15 +21,16 @@ from cases import (
 )
 from emulator import EmulatedBackend
 
+from smm._codegen.rendering import render_kernel
+from smm._codegen.targets import gpu_target
 from smm._core.arrays import operand
-from smm._core.problem import DTYPES, Triplet, dbcsr_problem, make_problem
-from smm._core.stacks import Runs
-from smm._kernels.direct import Direct
-from smm._kernels.family import Kernel
-from smm._kernels.naive import Naive
-from smm._kernels.rendering import render_kernel
-from smm._kernels.staged import Staged
-from smm._kernels.targets import gpu_target
+from smm._core.checks import DTYPES
+from smm._stacks.kernels.direct import Direct
+from smm._stacks.kernels.family import Kernel
+from smm._stacks.kernels.naive import Naive
+from smm._stacks.kernels.staged import Staged
+from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
+from smm._stacks.runs import Runs
 
 FAN_IN = 16
 """How many parts of a long run are added up at once."""

@@ -9,13 +9,13 @@ from emulator import EmulatedBackend
 from emulator.compiler import runtime
 
 import smm
-from smm._backends import hints
-from smm._core.problem import Triplet, dbcsr_problem, make_problem
-from smm._core.stacks import Runs
-from smm._kernels.direct import Direct
-from smm._kernels.naive import Naive
-from smm._kernels.staged import Staged
-from smm._kernels.targets import gpu_target
+from smm._codegen.targets import gpu_target
+from smm._stacks import hints
+from smm._stacks.kernels.direct import Direct
+from smm._stacks.kernels.naive import Naive
+from smm._stacks.kernels.staged import Staged
+from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
+from smm._stacks.runs import Runs
 
 PROBLEM = make_problem((16, 16, 16))
 BLOCK_BYTES = 16 * 16 * 8
@@ -196,7 +196,7 @@ def test_the_tuner_gives_hints_only_if_a_plan_would(
 ):
     monkeypatch.setattr(emulated, "cache_bytes", 8 * 1024)
     monkeypatch.setattr(emulated, "launched", [])
-    monkeypatch.setattr("smm._tuner.search._MOST_ROUNDS", 1)
+    monkeypatch.setattr("smm._autotune.search._MOST_ROUNDS", 1)
     arguments = f"12x12x12 --atomic --layout {layout} --entries 20 --device cuda"
     assert command("tune", arguments)[0] == 0
     assert {name.endswith("_hinted") for name in emulated.launched} == {expected}

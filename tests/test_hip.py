@@ -15,9 +15,10 @@ from programs import run
 from test_block_matrices import assert_equals, matrix
 
 import smm
-from smm._backends import devices
-from smm._backends.gpu import DeviceArray
-from smm._core.problem import DTYPES, make_problem
+from smm._core.checks import DTYPES
+from smm._devices import registry
+from smm._devices.gpu import DeviceArray
+from smm._stacks.problem import make_problem
 
 PROBLEM, LONG_RUNS = make_problem((13, 5, 9)), (*RUNS, 100)
 QUICK = "--device hip --repeat 1"
@@ -26,7 +27,7 @@ QUICK = "--device hip --repeat 1"
 @pytest.fixture(params=["stand_in", pytest.param("hip", marks=pytest.mark.hip)])
 def amd(request):
     request.getfixturevalue(request.param)
-    return devices.named_backend("hip")
+    return registry.named_backend("hip")
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def assert_hiprtc_compiles(amd, monkeypatch):
 
 
 def call(name, *arguments):
-    from smm._backends.hip import runtime
+    from smm._devices.hip import runtime
 
     return runtime.call(name, *arguments)
 
@@ -203,8 +204,8 @@ def test_an_array_on_an_amd_gpu_does_not_pass_for_one_on_cuda(stand_in, monkeypa
     def no_cuda():
         raise smm.DeviceError("no NVIDIA driver")
 
-    monkeypatch.setattr(devices, "_cuda", no_cuda)
-    dense = devices.named_backend("hip:1").upload(np.eye(2))
+    monkeypatch.setattr(registry, "_cuda", no_cuda)
+    dense = registry.named_backend("hip:1").upload(np.eye(2))
     assert smm.BlockMatrix.from_dense(dense, [2], device="hip").device == "hip:1"
     with pytest.raises(smm.DeviceError, match="no NVIDIA driver"):
         smm.BlockMatrix.from_dense(dense, [2], device="cuda")
@@ -214,7 +215,7 @@ def test_a_second_gpu_leaves_the_threads_own_current(stand_in):
     check_product(device="hip:1")
     assert stand_in.device == 0
     *host, stack = make_case(PROBLEM, RUNS)
-    first, second = devices.named_backend("hip:0"), devices.named_backend("hip:1")
+    first, second = registry.named_backend("hip:0"), registry.named_backend("hip:1")
     a, b, c = map(second.upload, host)
     assert smm.plan_stack(a, b, c, stack).info.device == "hip:1"
     with pytest.raises(ValueError, match="b is on hip:0, but the work runs on hip:1"):
@@ -236,14 +237,14 @@ def test_an_unknown_architecture_and_a_missing_gpu_are_refused(stand_in, device,
 @pytest.mark.parametrize("kind", [hip_runtime.HOST, hip_runtime.MANAGED])
 def test_memory_that_may_drop_atomic_adds_is_refused(stand_in, kind):
     *host, stack = make_case(PROBLEM, RUNS)
-    a, b, c = map(devices.named_backend("hip").upload, host)
+    a, b, c = map(registry.named_backend("hip").upload, host)
     c = DeviceArray(None, stand_in.new_memory(host[2].nbytes, kind), c.shape, c.dtype)
     with pytest.raises(ValueError, match="c is in managed, page-locked or fine-grained memory"):
         smm.multiply_stack(a, b, c, stack)
 
 
 def test_a_dead_stream_and_a_capture_are_refused_before_c_changes(stand_in):
-    backend, (*host, stack) = devices.named_backend("hip"), make_case(PROBLEM, RUNS)
+    backend, (*host, stack) = registry.named_backend("hip"), make_case(PROBLEM, RUNS)
     (a, b, c), stream = map(backend.upload, host), new_stream()
     stand_in.stream(stream).is_capturing = True
     with pytest.raises(ValueError, match="captured into a graph"):
@@ -254,7 +255,7 @@ def test_a_dead_stream_and_a_capture_are_refused_before_c_changes(stand_in):
 
 
 def test_dropped_memory_is_reused_and_given_back(stand_in):
-    backend = devices.named_backend("hip")
+    backend = registry.named_backend("hip")
     check_product()
     mallocs = stand_in.mallocs
     check_product()
@@ -270,11 +271,11 @@ def test_dropped_memory_is_reused_and_given_back(stand_in):
 
 
 def test_beside_an_nvidia_gpu_each_array_finds_its_own(stand_in, _emulator, monkeypatch):
-    monkeypatch.setattr(devices, "_driver", lambda: True)
-    monkeypatch.setattr(devices, "_cuda", lambda: SimpleNamespace(ordinal_of=lambda operand: 0))
-    monkeypatch.setitem(devices._opened, "cuda:0", _emulator)
+    monkeypatch.setattr(registry, "_driver", lambda: True)
+    monkeypatch.setattr(registry, "_cuda", lambda: SimpleNamespace(ordinal_of=lambda operand: 0))
+    monkeypatch.setitem(registry._opened, "cuda:0", _emulator)
     *host, stack = make_case(PROBLEM, RUNS)
-    for backend in (devices.named_backend("hip"), _emulator):
+    for backend in (registry.named_backend("hip"), _emulator):
         assert smm.plan_stack(*map(backend.upload, host), stack).info.device == backend.name
 
 
@@ -291,7 +292,7 @@ def test_a_broken_installation_gets_its_remedy(setup, environment, remedy):
     program = f"""
         import sys
         {setup}
-        smm._backends.devices._has_amd_driver = lambda: True
+        smm._devices.registry._has_amd_driver = lambda: True
         try:
             check((5, 5, 5), device="hip")
         except smm.DeviceError as error:

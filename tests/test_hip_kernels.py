@@ -9,15 +9,16 @@ from cases import AWKWARD_TRIPLETS, check, check_dbcsr, compiler_or_skip, first_
 from emulator import PRIMITIVES, EmulatedBackend
 from test_gpu_kernels import check_all
 
-from smm._core.problem import DTYPES, Triplet, dbcsr_problem, make_problem
-from smm._kernels.blocks import Sizes, gpu_block_kernel
-from smm._kernels.catalogue import all_guesses, by_rule
-from smm._kernels.direct import Direct
-from smm._kernels.family import Kernel
-from smm._kernels.rendering import Source, render_kernel
-from smm._kernels.staged import Staged
-from smm._kernels.targets import gpu_target
-from smm._timer.ceilings import gpu_peak_kernel
+from smm._bench.ceilings import gpu_peak_kernel
+from smm._codegen.rendering import Source, render_kernel
+from smm._codegen.targets import gpu_target
+from smm._core.checks import DTYPES
+from smm._spgemm.blockwise.kernels import Sizes, gpu_block_kernel
+from smm._stacks.kernels.catalogue import all_guesses, by_rule
+from smm._stacks.kernels.direct import Direct
+from smm._stacks.kernels.family import Kernel
+from smm._stacks.kernels.staged import Staged
+from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
 
 ARCHS = ["gfx90a", "gfx942"]
 HEADLINE = np.loadtxt(Path(__file__).parents[1] / "tools" / "headline.txt", int).tolist()

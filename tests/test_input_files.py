@@ -8,16 +8,19 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from smm._core import files, input_files, sheets
-from smm._core.errors import SmmValueError
-from smm._core.input_files import (
+from smm._bench.inputs import files as input_files
+from smm._bench.inputs import sheets
+from smm._bench.inputs.files import (
     CaseRow,
     autotuned_triplets,
     read_cases,
     read_speeds,
     read_triplets,
 )
-from smm._core.problem import DTYPES, Triplet
+from smm._core import files
+from smm._core.checks import DTYPES
+from smm._core.errors import SmmValueError
+from smm._stacks.problem import Triplet
 
 USE_A_SIZE = "use a whole number from 1 to 8192"
 USE_A_SPEED = "use a number above 0, or leave it empty"

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from smm._backends.cuda.arguments import padded
-from smm._kernels.rendering import Source
+from smm._codegen.rendering import Source
+from smm._devices.cuda.arguments import padded
 
 ECHO = Source(
     "echo",

@@ -20,12 +20,13 @@ from cases import (
 from emulator import EmulatedBackend
 from libraries import EmulatedLibrary, Library, build, run, write_project
 
-from smm._backends import devices
-from smm._compilers import find_target
-from smm._core.problem import DTYPES, Triplet, dbcsr_problem
-from smm._kernels.family import ceil_div
+from smm._codegen.compilers import find_target
+from smm._core.checks import DTYPES
+from smm._core.integers import ceil_div
+from smm._devices import registry
 from smm._library.kernels import GpuHelpers, general_kernels
-from smm._sources import choose_offline
+from smm._stacks.problem import Triplet, dbcsr_problem
+from smm._stacks.sources import choose_offline
 
 LISTED = [
     ((5, 13, 23), "float64"),
@@ -77,7 +78,7 @@ def built(project):
 
 @pytest.fixture(scope="module")
 def on_c(built):
-    return Library(built("c") / "libsmm.so", devices.named_backend("cpu"))
+    return Library(built("c") / "libsmm.so", registry.named_backend("cpu"))
 
 
 @pytest.fixture(scope="module")

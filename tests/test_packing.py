@@ -11,13 +11,13 @@ import pytest
 from cases import compiler_or_skip
 
 import smm
-from smm._backends import packing as packers
-from smm._compilers import CCompiler, compile_file
+from smm._bench import packing as timer
+from smm._bench.measuring import Method
+from smm._codegen.compilers import CCompiler, compile_file
+from smm._codegen.targets import gpu_target
 from smm._core.arrays import operand
-from smm._kernels.packing import Tiling, packing_kernel
-from smm._kernels.targets import gpu_target
-from smm._timer import packing as timer
-from smm._timer.measuring import Method
+from smm._layout import packers
+from smm._layout.patches import Tiling, packing_kernel
 
 VARIANTS = list(itertools.product((False, True), repeat=2))
 PLAIN, OUTER, INNER, BOTH = VARIANTS
@@ -233,7 +233,7 @@ def does_nothing(*arguments, **options):
 
 
 def swaps_two_elements(backend, tiling, matrix, tiles, *, unpacks):
-    smm._packing.move(backend, tiling, matrix, tiles, unpacks=unpacks)
+    smm._layout.packing.move(backend, tiling, matrix, tiles, unpacks=unpacks)
     flat = tiles.array.reshape(-1)
     flat[[0, -1]] = flat[[-1, 0]]
 

@@ -142,7 +142,7 @@ def test_running_out_of_host_memory_is_an_smm_error_and_not_the_end():
 def test_a_hundred_thousand_calls_and_plans_leak_nothing(device):
     program = f"""
         import os
-        from smm._backends.devices import named_backend
+        from smm._devices.registry import named_backend
         def footprint():
             smm.synchronize()
             with open("/proc/self/statm") as file:

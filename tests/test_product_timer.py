@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import smm
-from smm._timer import products
-from smm._timer.patterns import GENERATED, generate_pattern
+from smm._bench import products
+from smm._bench.patterns import GENERATED, generate_pattern
 
 QUICK = "matmul --device cpu --rows 30 --block-sizes 3,10 --repeat 1"
 PATTERN = {"block_sizes": [2, 3], "indptr": [0, 2, 3], "indices": [1, 0, 1], "norms": [1, 2, 0.5]}

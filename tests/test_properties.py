@@ -9,9 +9,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import smm
-from smm._core.input_files import read_cases, read_speeds, read_triplets
-from smm._core.problem import DTYPES, OPS, make_problem
-from smm._core.stacks import Runs, longest_first
+from smm._bench.inputs.files import read_cases, read_speeds, read_triplets
+from smm._core.checks import DTYPES
+from smm._stacks.problem import OPS, make_problem
+from smm._stacks.runs import Runs, longest_first
 
 
 def seeded(examples):

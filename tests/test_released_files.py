@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 import smm
-from smm._core.input_files import read_speeds
-from smm._kernels.catalogue import to_settings
-from smm._kernels.targets import cpu_target
-from smm._tuning.choice import choose_kernel
-from smm._tuning.tables import read_table
+from smm._bench.inputs.files import read_speeds
+from smm._codegen.targets import cpu_target
+from smm._stacks.kernels.catalogue import to_settings
+from smm._stacks.selection.choice import choose_kernel
+from smm._stacks.selection.tables import read_table
 
 DATA = Path(__file__).parent / "data"
 DENSE = np.array([[0, 0, 0], [1, 2, 5], [3, 4, 6]]) + 0.5j * np.array([[0, 0, 1], [1] * 3, [1] * 3])

@@ -5,7 +5,8 @@ import pytest
 from cases import AWKWARD_TRIPLETS, RUNS, assert_close, make_case, one_element_in, reference
 
 import smm
-from smm._core.problem import DTYPES, make_problem
+from smm._core.checks import DTYPES
+from smm._stacks.problem import make_problem
 
 each_schedule = pytest.mark.parametrize("deterministic", [True, False], ids=["fixed", "atomic"])
 

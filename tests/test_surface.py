@@ -11,8 +11,8 @@ import pytest
 
 import smm
 from smm._commands import generate, time_packing, time_products, time_stacks, tune
-from smm._core.problem import make_problem
-from smm._tuning.tables import Table, Tuned, add_to_table
+from smm._stacks.problem import make_problem
+from smm._stacks.selection.tables import Table, Tuned, add_to_table
 
 ROOT = Path(__file__).parents[1]
 

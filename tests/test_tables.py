@@ -7,12 +7,13 @@ from multiprocessing import get_context
 import pytest
 
 import smm
-from smm._core.input_files import autotuned_triplets
-from smm._core.problem import DTYPES, Triplet, dbcsr_problem, make_problem
-from smm._kernels.catalogue import by_rule, from_settings, to_settings
-from smm._kernels.targets import cpu_target, gpu_target
-from smm._tuning.choice import choose_kernel
-from smm._tuning.tables import SHIPPED_DIRECTORY, Table, Tuned, add_to_table, read_table
+from smm._bench.inputs.files import autotuned_triplets
+from smm._codegen.targets import cpu_target, gpu_target
+from smm._core.checks import DTYPES
+from smm._stacks.kernels.catalogue import by_rule, from_settings, to_settings
+from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
+from smm._stacks.selection.choice import choose_kernel
+from smm._stacks.selection.tables import SHIPPED_DIRECTORY, Table, Tuned, add_to_table, read_table
 
 SM_90, H100 = gpu_target("cuda", "sm_90"), "NVIDIA H100 80GB HBM3"
 PROBLEM = make_problem((90, 7, 11))

@@ -13,15 +13,18 @@ from test_properties import seeded
 
 import smm
 from smm import BlockMatrix
-from smm._backends import devices
-from smm._blocks import numeric, symbolic, tiled, tiling
-from smm._blocks.strips import Strips
+from smm._bench.patterns import generate_pattern
+from smm._codegen.rendering import Source
+from smm._codegen.targets import gpu_target
+from smm._core.checks import DTYPES
 from smm._core.limits import MAX_DIMENSION
-from smm._core.problem import DTYPES
-from smm._kernels.rendering import Source
-from smm._kernels.targets import gpu_target
-from smm._kernels.tiles import Depths, tile_kernel
-from smm._timer.patterns import generate_pattern
+from smm._devices import registry
+from smm._sparse import symbolic
+from smm._spgemm import cost as tiling
+from smm._spgemm import product as numeric
+from smm._spgemm.tiled import product as tiled
+from smm._spgemm.tiled.kernel import Depths, tile_kernel
+from smm._spgemm.tiled.panels import Strips
 
 ROWS, INNER, COLUMNS = [5, 13, 23, 70, 6, 6, 1, 9] * 2, [3, 23, 8, 5, 4, 70] * 2, [6, 23, 5, 40] * 2
 
@@ -38,7 +41,7 @@ def emulate(emulated, monkeypatch):
     def replace(arch):
         backend = EmulatedBackend(arch, multiprocessors=2, seed=1)
         backend.name = emulated.name
-        monkeypatch.setitem(devices._opened, emulated.name, backend)
+        monkeypatch.setitem(registry._opened, emulated.name, backend)
         return backend
 
     return replace
@@ -261,7 +264,7 @@ def test_tiles_need_fast_float64_and_rows_that_are_not_empty(emulate, arch, empt
 
 @pytest.mark.parametrize(("kind", "pays"), [("molecule", True), ("scattered", False)])
 def test_tiles_are_chosen_only_where_neighbours_are_alike(gpu, monkeypatch, kind, pays):
-    monkeypatch.setattr("smm._timer.patterns._BLOCKS_PER_ROW", 20)
+    monkeypatch.setattr("smm._bench.patterns._BLOCKS_PER_ROW", 20)
     arrays = generate_pattern(kind, 250, (13,), 0).filled("float64", 0)
     pattern = BlockMatrix.from_blocks(*arrays, device=gpu.name)._values.pattern
     factors, dtype = symbolic.Factors(pattern, pattern), np.dtype("float64")

@@ -10,14 +10,15 @@ import numpy as np
 import pytest
 from programs import start
 
+from smm._bench.checking import Reference
+from smm._bench.inputs.files import autotuned_triplets
+from smm._bench.workloads import MOST_BYTES, WORKLOADS, make_workload, workload_size
 from smm._commands.selection import predicted_triplets
+from smm._core.checks import DTYPES
 from smm._core.errors import DeviceError
-from smm._core.input_files import autotuned_triplets
-from smm._core.problem import DTYPES, make_problem
-from smm._core.stacks import Runs
-from smm._plans import StackPlan
-from smm._timer.checking import Reference
-from smm._timer.workloads import MOST_BYTES, WORKLOADS, make_workload, workload_size
+from smm._stacks.plans import StackPlan
+from smm._stacks.problem import make_problem
+from smm._stacks.runs import Runs
 
 QUICK = "--device cpu --entries 200 --repeat 1 --warmup 0"
 
@@ -101,7 +102,7 @@ def test_a_stack_that_exhausts_the_memory_ends_only_its_own_case(timer, monkeypa
             raise MemoryError
         return make_workload(name, problem, *rest)
 
-    monkeypatch.setattr("smm._timer.trials.make_workload", none_for_5x5)
+    monkeypatch.setattr("smm._bench.trials.make_workload", none_for_5x5)
     status, lines, _ = timer("5x5x5 3x4x2")
     failed, following = (line for line in lines[1:] if not line.startswith("#"))
     assert (status, failed.split()[0], following.split()[0]) == (1, "ERROR", "OK")
@@ -162,7 +163,7 @@ def test_the_torch_baseline_is_checked_or_says_how_to_install_it(request, timer,
 
 
 def test_a_wrong_baseline_gets_no_ratio(timer, monkeypatch):
-    monkeypatch.setattr("smm._timer.blas.run_on_threads", lambda work, threads: None)
+    monkeypatch.setattr("smm._bench.blas.run_on_threads", lambda work, threads: None)
     status, lines, _ = timer("5x7x3 --baseline blas")
     assert status == 0
     assert any("| blas max_error" in line for line in lines)

@@ -5,9 +5,9 @@ import pytest
 from cases import compiler_or_skip
 
 import smm
-from smm._backends import transposition
-from smm._kernels.targets import gpu_target
-from smm._kernels.transposition import GpuTransposition, Transposition
+from smm._codegen.targets import gpu_target
+from smm._layout import transposers as transposition
+from smm._layout.transposition import GpuTransposition, Transposition
 
 
 def scattered_blocks(m, n, count, dtype):

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from smm._core import triplets
+from smm._bench.inputs import triplets
+from smm._bench.inputs.triplets import parse_groups, parse_triplet
 from smm._core.errors import SmmValueError
-from smm._core.triplets import parse_groups, parse_triplet
 
 quick = settings(derandomize=True, max_examples=50, deadline=None, database=None)
 sizes = st.integers(1, 8192)

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import smm
-from smm._backends.base import Timing
-from smm._core.problem import make_problem
-from smm._core.stacks import Runs
-from smm._kernels.catalogue import all_guesses, by_rule, to_settings
-from smm._kernels.targets import gpu_target
-from smm._timer.trials import Trial
-from smm._tuner.search import Search
-from smm._tuning.tables import read_table, user_table
+from smm._autotune.search import Search
+from smm._bench.trials import Trial
+from smm._codegen.targets import gpu_target
+from smm._devices.device import Timing
+from smm._stacks.kernels.catalogue import all_guesses, by_rule, to_settings
+from smm._stacks.problem import make_problem
+from smm._stacks.runs import Runs
+from smm._stacks.selection.tables import read_table, user_table
 
 PROBLEM = make_problem((2, 3, 4))
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import click
 
-from smm._backends.devices import named_backend
-from smm._core.problem import make_problem
-from smm._plans import StackPlan
-from smm._timer.measuring import Method
-from smm._timer.trials import Bench, Case, Trial
-from smm._tuning.choice import choose_kernel
+from smm._bench.measuring import Method
+from smm._bench.trials import Bench, Case, Trial
+from smm._devices.registry import named_backend
+from smm._stacks.plans import StackPlan
+from smm._stacks.problem import make_problem
+from smm._stacks.selection.choice import choose_kernel
 
 _COPIES = 4
 

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 import smm
-from smm._backends.cpu import CpuBackend
-from smm._core.problem import make_problem
+from smm._bench.workloads import make_workload
 from smm._core.threads import core_count
-from smm._timer.workloads import make_workload
+from smm._devices.cpu import CpuBackend
+from smm._stacks.problem import make_problem
 
 CUBES = (4, 5, 6, 13, 23, 32, 64)
 _SECONDS_PER_TURN = 0.02

@@ -9,14 +9,14 @@ from pathlib import Path
 import click
 import numpy as np
 
-from smm._backends.devices import chosen_backend
+from smm._bench.measuring import Method
+from smm._bench.sweep import sweep
+from smm._bench.trials import Bench, Contender, Trial
 from smm._commands.running import Command
 from smm._commands.selection import Selection, device_option, selection_options
 from smm._core.arrays import operand
-from smm._core.problem import DTYPES
-from smm._timer.measuring import Method
-from smm._timer.sweep import sweep
-from smm._timer.trials import Bench, Contender, Trial
+from smm._core.checks import DTYPES
+from smm._devices.registry import chosen_backend
 
 
 def through(library: ctypes.CDLL, trial: Trial) -> Contender:

@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 from cpu_scaling import CUBES, Blocks, Case, Contender
 
-from smm._backends.cpu import CpuBackend, load_library
-from smm._compilers import compile_file
+from smm._codegen.compilers import compile_file
 from smm._core.errors import CompileError
+from smm._devices.cpu import CpuBackend, load_library
 
 METHODS = ("plain", "prefetch", "ahead", "caller", "reduce")
 """The ways to call LIBXSMM, in the order of `enum Method` in the driver."""

@@ -14,11 +14,11 @@ import click
 import numpy as np
 
 import smm
-from smm._backends.base import Backend
-from smm._backends.devices import chosen_backend
+from smm._bench.workloads import make_workload
 from smm._commands.selection import device_option
-from smm._core.problem import make_problem
-from smm._timer.workloads import make_workload
+from smm._devices.device import Backend
+from smm._devices.registry import chosen_backend
+from smm._stacks.problem import make_problem
 
 _PROBLEM = make_problem((5, 5, 5))
 _IMPORT = "import numpy, time; t = time.perf_counter(); import smm; print(time.perf_counter() - t)"

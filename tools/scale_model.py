@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from smm._backends.devices import named_backend
-from smm._blocks.axis import Axis
-from smm._blocks.pattern import Pattern
+from smm._bench.patterns import GENERATED, BlockPattern, generate_pattern
+from smm._devices.registry import named_backend
 from smm._distributed.exchange import LABEL
 from smm._distributed.partition import partition_of
 from smm._distributed.product import REQUEST
-from smm._timer.patterns import GENERATED, BlockPattern, generate_pattern
+from smm._sparse.axis import Axis
+from smm._sparse.pattern import Pattern
 
 ITEMSIZE = 8
 

@@ -10,20 +10,20 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from smm._codegen.compilers import compiler_for, find_target
+from smm._codegen.rendering import kernel_stem, render_kernel
+from smm._codegen.targets import PLATFORMS, SUFFIXES, Target
 from smm._commands.running import Command, check_outputs, show_progress, write_output
 from smm._commands.selection import Selection, selection_options
-from smm._compilers import compiler_for, find_target
 from smm._core.errors import SmmValueError
 from smm._core.files import read_text
-from smm._core.problem import Problem
 from smm._core.threads import core_count
 from smm._core.version import __version__
-from smm._kernels.catalogue import to_settings
-from smm._kernels.rendering import kernel_stem, render_kernel
-from smm._kernels.targets import PLATFORMS, SUFFIXES, Target
 from smm._library.project import BUILD_FILE, check_folder, write_project
-from smm._sources import choose_offline
-from smm._tuning.choice import Choice
+from smm._stacks.kernels.catalogue import to_settings
+from smm._stacks.problem import Problem
+from smm._stacks.selection.choice import Choice
+from smm._stacks.sources import choose_offline
 
 MANIFEST, FORMAT, VERSION = "manifest.json", "smm-manifest", 1
 

@@ -11,15 +11,16 @@ from typing import Any
 
 import click
 
-from smm._core.cells import shown
+from smm._bench.inputs.cells import shown
+from smm._bench.inputs.files import CaseRow, autotuned_triplets, read_cases, read_triplets
+from smm._bench.inputs.triplets import parse_groups, parse_triplet
+from smm._bench.reports import one_line
+from smm._bench.trials import Case
+from smm._bench.workloads import WORKLOADS
+from smm._core.checks import DTYPES
 from smm._core.errors import SmmValueError
-from smm._core.input_files import CaseRow, autotuned_triplets, read_cases, read_triplets
 from smm._core.limits import MAX_ENTRIES, MAX_TRIPLETS
-from smm._core.problem import DTYPES, LAYOUTS, OPS, Triplet, dbcsr_problem, make_problem
-from smm._core.triplets import parse_groups, parse_triplet
-from smm._timer.reports import one_line
-from smm._timer.trials import Case
-from smm._timer.workloads import WORKLOADS
+from smm._stacks.problem import LAYOUTS, OPS, Triplet, dbcsr_problem, make_problem
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 

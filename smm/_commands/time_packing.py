@@ -7,7 +7,10 @@ from typing import Any, Literal
 
 import click
 
-from smm._backends.devices import chosen_backend
+from smm._bench.inputs.cells import shown
+from smm._bench.measuring import Method
+from smm._bench.packing import VARIANTS, PackingResult, matrix_shape, time_packing
+from smm._bench.reports import figure, one_line
 from smm._commands.running import Command, check_outputs, show_progress
 from smm._commands.selection import device_option
 from smm._commands.timing_options import (
@@ -17,12 +20,9 @@ from smm._commands.timing_options import (
     report_options,
     save_reports,
 )
-from smm._core.cells import shown
-from smm._core.problem import check_dimension
-from smm._packing import PACKING_DTYPES
-from smm._timer.measuring import Method
-from smm._timer.packing import VARIANTS, PackingResult, matrix_shape, time_packing
-from smm._timer.reports import figure, one_line
+from smm._core.checks import check_dimension
+from smm._devices.registry import chosen_backend
+from smm._layout.packing import PACKING_DTYPES
 
 _MOST_WORKING_SET = 16 * 10**9
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}

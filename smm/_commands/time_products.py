@@ -8,8 +8,12 @@ from typing import Any
 
 import click
 
-from smm._backends.devices import chosen_backend
-from smm._blocks.building import check_eps
+from smm._bench import distributed as on_ranks
+from smm._bench import products
+from smm._bench.inputs.cells import parse_count
+from smm._bench.patterns import GENERATED, BlockPattern, generate_pattern, read_pattern
+from smm._bench.products import BASELINES, time_product
+from smm._bench.reports import figure, one_line
 from smm._commands.running import WRONG_CALL, Command, check_outputs, show_progress
 from smm._commands.selection import device_option, dtype_option, seed_option
 from smm._commands.timing_options import (
@@ -19,16 +23,12 @@ from smm._commands.timing_options import (
     report_options,
     save_reports,
 )
-from smm._core.cells import parse_count
+from smm._core.checks import check_eps
 from smm._core.errors import SmmError, SmmValueError
 from smm._core.limits import MAX_DIMENSION
-from smm._distributed.peers import peers_of
+from smm._devices.registry import chosen_backend
+from smm._distributed.communicator import peers_of
 from smm._distributed.placing import own_backend
-from smm._timer import distributed as on_ranks
-from smm._timer import products
-from smm._timer.patterns import GENERATED, BlockPattern, generate_pattern, read_pattern
-from smm._timer.products import BASELINES, time_product
-from smm._timer.reports import figure, one_line
 
 _GPU_ROWS, _CPU_ROWS, _MOST_ROWS = 1728, 216, 1_000_000
 _FIELDS = (

@@ -4,7 +4,14 @@ from pathlib import Path
 
 import click
 
-from smm._backends.devices import chosen_backend
+from smm._bench import plot, reports
+from smm._bench.baselines import BASELINES
+from smm._bench.ceilings import measure_ceilings
+from smm._bench.inputs.files import read_speeds
+from smm._bench.measuring import Method
+from smm._bench.pools import LARGEST_VALUES
+from smm._bench.sweep import Result, sweep
+from smm._bench.trials import Bench
 from smm._commands.running import Command, check_outputs, show_progress, write_output
 from smm._commands.selection import (
     FILE,
@@ -23,16 +30,9 @@ from smm._commands.timing_options import (
     save_reports,
 )
 from smm._commands.tune import tune
-from smm._core.input_files import read_speeds
 from smm._core.version import __version__
-from smm._timer import plot, reports
-from smm._timer.baselines import BASELINES
-from smm._timer.ceilings import measure_ceilings
-from smm._timer.measuring import Method
-from smm._timer.pools import LARGEST_VALUES
-from smm._timer.sweep import Result, sweep
-from smm._timer.trials import Bench
-from smm._tuning.tables import user_table
+from smm._devices.registry import chosen_backend
+from smm._stacks.selection.tables import user_table
 
 
 @click.command("smm-timer", cls=Command)

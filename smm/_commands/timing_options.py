@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
+from smm._bench import reports
+from smm._bench.measuring import Method
 from smm._commands.running import write_output
 from smm._commands.selection import FILE
-from smm._timer import reports
-from smm._timer.measuring import Method
 
 _MOST_CALLS = 1_000_000
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import click
 
-from smm._backends.devices import chosen_backend
+from smm._autotune.tuning import Finding, Tuner
+from smm._bench.reports import figure, one_line
+from smm._bench.trials import Bench, Case
 from smm._commands.running import Command, check_outputs, show_progress
 from smm._commands.selection import (
     FILE,
@@ -19,11 +21,9 @@ from smm._commands.selection import (
 )
 from smm._core.files import real_path
 from smm._core.version import __version__
-from smm._kernels.catalogue import to_settings
-from smm._timer.reports import figure, one_line
-from smm._timer.trials import Bench, Case
-from smm._tuner.tuning import Finding, Tuner
-from smm._tuning.tables import SUFFIX, user_directory, user_table
+from smm._devices.registry import chosen_backend
+from smm._stacks.kernels.catalogue import to_settings
+from smm._stacks.selection.tables import SUFFIX, user_directory, user_table
 
 
 @click.command("smm-tune", cls=Command)

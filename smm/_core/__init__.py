@@ -1,1 +1,1 @@
-"""Values, limits, files and the compile cache: what every other layer builds on."""
+"""Errors, limits, checks, files, threads and arrays: what every other part builds on."""

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from smm._core.checks import check_dtype
 from smm._core.errors import SmmTypeError, SmmValueError
-from smm._core.problem import check_dtype
 
 DEFAULT_STREAM = 1
 """CUDA's handle for the legacy default stream. The handle 0 means the same."""

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._backends.base import Backend
-from smm._blocks.axis import Axis, starts_of
-from smm._blocks.pattern import Pattern
-from smm._blocks.values import Values
 from smm._core.errors import SmmValueError
+from smm._core.integers import starts_of
+from smm._devices.device import Backend
+from smm._distributed.communicator import Peers
 from smm._distributed.library import reaches
-from smm._distributed.parcels import Parcels
-from smm._distributed.peers import Peers
+from smm._distributed.payloads import Parcels
 from smm._distributed.spans import Spans, copy_spans
+from smm._sparse.axis import Axis
+from smm._sparse.pattern import Pattern
+from smm._sparse.values import Values
 
 LABEL = np.dtype([("row", np.int32), ("column", np.int32)])
 """What goes ahead of each block."""

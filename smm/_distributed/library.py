@@ -5,8 +5,8 @@ import functools
 import os
 from typing import Any
 
-from smm._backends.base import Backend
 from smm._core.errors import SmmError, SmmValueError
+from smm._devices.device import Backend
 
 
 @functools.cache

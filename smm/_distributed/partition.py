@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._blocks.pattern import Pattern
+from smm._sparse.pattern import Pattern
 
 
 @dataclass(frozen=True, eq=False)

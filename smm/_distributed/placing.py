@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._backends.base import Backend
-from smm._backends.devices import backend_in_turn, device_setting, named_backend
-from smm._blocks.axis import flat_integers
-from smm._blocks.pattern import Pattern
-from smm._blocks.values import Values
+from smm._core.checks import check_range
 from smm._core.errors import SmmValueError
-from smm._core.stacks import check_range
+from smm._devices.device import Backend
+from smm._devices.registry import backend_in_turn, device_setting, named_backend
+from smm._distributed.communicator import Peers
 from smm._distributed.exchange import labels_of, pattern_of
 from smm._distributed.partition import Partition, count_links, cut_evenly, partition_of
-from smm._distributed.peers import Peers
+from smm._sparse.axis import flat_integers
+from smm._sparse.pattern import Pattern
+from smm._sparse.values import Values
 
 
 def own_backend(peers: Peers, device: Any, origin: str | None = None) -> Backend:

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._blocks import algebra
-from smm._blocks.axis import starts_of
-from smm._blocks.pattern import Pattern
-from smm._blocks.values import Values, combine
+from smm._core.integers import starts_of
+from smm._distributed.communicator import Peers
 from smm._distributed.exchange import by_rank, exchange
-from smm._distributed.peers import Peers
+from smm._sparse import elementwise as algebra
+from smm._sparse.pattern import Pattern
+from smm._sparse.values import Values, combine
 
 REQUEST = np.dtype([("row", np.int32)])
 """What a rank sends for each row that it needs."""

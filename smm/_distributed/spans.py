@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._backends.base import Backend
-from smm._backends.teams import Teams
-from smm._blocks.axis import starts_of
+from smm._core.integers import starts_of
+from smm._devices.device import Backend
+from smm._devices.parallel import Teams
 
 _LONGEST_COPIED = 2048
 """Elements for one team at a time."""

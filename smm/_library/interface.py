@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from smm._core.limits import MAX_DIMENSION, MAX_ENTRIES
-from smm._kernels.device import real_type
+from smm._stacks.kernels.gpu import real_type
 
 VERSION = 1
 """Of the binary interface. It is the shared library's version, and marks a project's folder."""

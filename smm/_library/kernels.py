@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from smm._core.problem import Problem, Triplet, dbcsr_problem
-from smm._kernels.device import DeviceLayout, DeviceParameters
-from smm._kernels.direct import Direct
-from smm._kernels.engines import WarpTile, engines_for_shape
-from smm._kernels.family import Layout, Parameters
-from smm._kernels.host import HostLayout
-from smm._kernels.rendering import Source, render, render_kernel
-from smm._kernels.targets import Target
-from smm._kernels.transposition import GPU_GROUP_BYTES, GPU_THREADS
+from smm._codegen.engines import WarpTile, engines_for_shape
+from smm._codegen.rendering import Source, render, render_kernel
+from smm._codegen.targets import Target
+from smm._layout.transposition import GPU_GROUP_BYTES, GPU_THREADS
 from smm._library.interface import TYPES, ElementType
-from smm._sources import choose_offline
+from smm._stacks.kernels.cpu import HostLayout
+from smm._stacks.kernels.direct import Direct
+from smm._stacks.kernels.family import Layout, Parameters
+from smm._stacks.kernels.gpu import DeviceLayout, DeviceParameters
+from smm._stacks.problem import Problem, Triplet, dbcsr_problem
+from smm._stacks.sources import choose_offline
 
 DBCSR_MAX_KERNEL_DIM = 80
 """DBCSR leaves B untransposed if n or k is larger."""

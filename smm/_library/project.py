@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from smm._codegen.rendering import render
+from smm._codegen.targets import SUFFIXES, Target
 from smm._core.errors import SmmValueError
 from smm._core.files import read_text
 from smm._core.limits import MAX_DIMENSION, MAX_ENTRIES
-from smm._core.problem import Problem, Triplet
 from smm._core.version import __version__
-from smm._kernels.host import CACHE_LINE
-from smm._kernels.rendering import render
-from smm._kernels.targets import SUFFIXES, Target
 from smm._library import interface
 from smm._library.kernels import (
     GpuHelpers,
@@ -22,6 +20,8 @@ from smm._library.kernels import (
     listed_kernel,
     with_plain_b,
 )
+from smm._stacks.kernels.cpu import CACHE_LINE
+from smm._stacks.problem import Problem, Triplet
 
 BUILD_FILE = "CMakeLists.txt"
 

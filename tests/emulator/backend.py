@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smm._backends.base import Timing
-from smm._backends.gpu import DeviceArray, GpuBackend
+from smm._codegen.targets import gpu_target
 from smm._core.arrays import DEFAULT_STREAM, operand, stream_handle
-from smm._kernels.targets import gpu_target
+from smm._devices.device import Timing
+from smm._devices.gpu import DeviceArray, GpuBackend
 
 from .compiler import HostCompiler, load_library, runtime
 

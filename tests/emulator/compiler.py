@@ -6,8 +6,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from smm._backends import cpu
-from smm._compilers import Compiler, compile_file
+from smm._codegen.compilers import Compiler, compile_file
+from smm._devices import cpu
 
 PRIMITIVES = re.compile(
     r"// ---- Primitives of the platform ----.*?// ---- End of the primitives ----", re.DOTALL

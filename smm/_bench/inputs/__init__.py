@@ -1,0 +1,1 @@
+"""The triplets, cases and speeds that people type or save."""

@@ -1,0 +1,29 @@
+"""The timing method: the median of a few rounds of calls in a row."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from smm._devices.device import Backend, Timing
+
+_MOST_REPEATS = 20
+
+
+@dataclass(frozen=True)
+class Method:
+    warmup: int = 2
+    repeat: int | None = None
+    """Calls in a round. By default 20, or as many as fit in `round_seconds`."""
+    rounds: int = 5
+    round_seconds: float = 0.1
+
+    def time(self, backend: Backend, call: Callable[[], object]) -> Timing:
+        """Return the seconds for one call."""
+        for _ in range(self.warmup):
+            call()
+        repeat = self.repeat or self.repeat_for(backend.time(call, 1).device)
+        timings = [backend.time(call, repeat) for _ in range(self.rounds)]
+        return Timing(*map(statistics.median, zip(*timings, strict=True)))
+
+    def repeat_for(self, seconds: float) -> int:
+        return max(1, min(_MOST_REPEATS, int(self.round_seconds / max(seconds, 1e-9))))

@@ -1,1 +1,0 @@
-"""Block-sparse matrices with variable block sizes."""

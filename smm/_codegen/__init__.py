@@ -1,0 +1,1 @@
+"""From a template to a binary: targets, rendering, compilers and their cache."""

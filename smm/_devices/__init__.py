@@ -1,0 +1,1 @@
+"""Devices know memory, programs and queues, and no operation."""

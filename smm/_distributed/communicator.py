@@ -1,0 +1,211 @@
+"""The ranks of a communicator, which succeed or fail together.
+
+Nothing is sent before a *round*, in which every rank tells the others which call it is in, and
+whether it has failed. A rank that fails between two rounds goes straight to the next. So all
+ranks raise there, and none waits for a message that never comes.
+"""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smm._core.errors import SmmError, SmmIndexError, SmmTypeError, SmmValueError, host_memory
+from smm._devices.device import Backend
+from smm._distributed.library import mpi
+from smm._distributed.payloads import Message, Parcels
+from smm._distributed.spans import Spans
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class Traffic:
+    """What a rank has exchanged with the others, and how long it has stood still for them."""
+
+    sent_bytes: int = 0
+    received_bytes: int = 0
+    waited_seconds: float = 0.0
+
+
+class Peers:
+    """It has a communicator of its own, so that its messages never meet the user's."""
+
+    def __init__(self, comm: Any) -> None:
+        self.users_comm, self._comm = comm, comm.Dup()
+        self.rank: int = comm.rank
+        self.size: int = comm.size
+        node = self._comm.Split_type(mpi().COMM_TYPE_SHARED)
+        self.node_rank: int = node.rank
+        node.Free()
+        self.traffic, self.serials = Traffic(), itertools.count(1)
+        self._call: str | None = None
+        self._all_know = False
+
+    @contextmanager
+    def together(self, call: str) -> Iterator[None]:
+        """Run a call that every rank must make, and describe in the same words."""
+        if self._call is not None:
+            yield
+            return
+        if not self._comm:
+            raise SmmValueError("the matrix's communicator has been freed; free it last")
+        self._call, self._all_know = call, False
+        try:
+            with host_memory():
+                yield
+        except Exception as error:
+            if not self._all_know:
+                text = str(error) if isinstance(error, SmmError) else repr(error)
+                reports = self._comm.allgather((call, (_shared_kind(error), text), None))
+                first = _first_failure([failure for _, failure, _ in reports])
+                if first and type(first) is not type(error):
+                    raise first from error
+            raise
+        else:
+            self.collect(None)
+        finally:
+            self._call = None
+
+    def collect(self, own: Value) -> list[Value]:
+        """Hold a round, and return each rank's value."""
+        with self._waiting():
+            calls, failures, values = zip(
+                *self._comm.allgather((self._call, None, own)), strict=True
+            )
+        self._all_know = any(failures) or len(set(calls)) > 1
+        if first := _first_failure(failures):
+            raise first
+        for rank, call in enumerate(calls):
+            if call != calls[0]:
+                raise SmmValueError(
+                    f"rank 0 calls {calls[0]}, but rank {rank} calls {call}; make the same calls "
+                    "on every rank"
+                )
+        return list(values)
+
+    def from_first(self, make: Callable[[], Value]) -> Value:
+        """Return on every rank what rank 0 makes."""
+        own: Any = None if self.rank else make()
+        first: Value = self.collect(own)[0]
+        return first
+
+    def largest(self, own: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the largest value that any rank has in each place."""
+        result = np.empty_like(own)
+        self.collect(None)
+        self._comm.Allreduce(own, result, mpi().MAX)
+        return result
+
+    def swap(
+        self, items: NDArray[Any], counts: NDArray[np.int64]
+    ) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """Send so many items to each rank in turn. Return those that came, and their counts."""
+        coming = np.empty_like(counts)
+        self.collect(None)
+        self._comm.Alltoall(counts, coming)
+        found = np.empty(coming.sum(), items.dtype)
+        self.transfer(
+            Parcels(items, Spans.whole(len(items)), counts),
+            Parcels(found, Spans.whole(len(found)), coming),
+        )
+        return found, coming
+
+    def transfer(
+        self,
+        going: Parcels,
+        coming: Parcels,
+        meanwhile: Callable[[], object] | None = None,
+        device: Backend | None = None,
+    ) -> None:
+        """Send and receive, straight from and to the spans. `device` holds them, if a GPU does."""
+        MPI, current = mpi(), getattr(device, "current", ExitStack)
+
+        def wait() -> None:
+            with current():
+                MPI.Request.Waitall(requests)
+
+        with ExitStack() as cleanup:
+            receives, sends = self._in_turn(coming, -1, cleanup), self._in_turn(going, 1, cleanup)
+            with current():
+                self.collect(None)
+                requests = [self._comm.Irecv(*message) for message in receives]
+                requests += [self._comm.Isend(*message) for message in sends]
+            # MPI moves data only inside its calls, so a thread waits while this one works.
+            finish = wait
+            try:
+                if meanwhile:
+                    if requests and MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
+                        finish = cleanup.enter_context(ThreadPoolExecutor(1)).submit(wait).result
+                    meanwhile()
+            finally:
+                with self._waiting():
+                    finish()
+        self.traffic.sent_bytes += going.bytes_apart_from(self.rank)
+        self.traffic.received_bytes += coming.bytes_apart_from(self.rank)
+
+    def _in_turn(
+        self, parcels: Parcels, direction: int, cleanup: ExitStack
+    ) -> list[tuple[Any, int]]:
+        """Each rank sends to its successor first, so that they do not all turn to rank 0."""
+        messages = sorted(
+            parcels.messages(), key=lambda each: direction * (each.rank - self.rank) % self.size
+        )
+        return [(_buffer(each, cleanup), each.rank) for each in messages]
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.traffic.waited_seconds += time.perf_counter() - start
+
+
+def peers_of(comm: Any) -> Peers:
+    """Return the peers for a user's communicator, or for all ranks. They live as long as it."""
+    MPI = mpi()
+    if not MPI.Is_initialized() or MPI.Is_finalized():
+        raise SmmValueError("MPI is not running; use smm between MPI.Init() and MPI.Finalize()")
+    comm = MPI.COMM_WORLD if comm is None else comm
+    if not isinstance(comm, MPI.Intracomm) or not comm:
+        raise SmmTypeError(f"comm is {comm!r}; pass an mpi4py intracommunicator that is not null")
+    peers: Peers | None = comm.Get_attr(_attribute())
+    if peers is None:
+        comm.Set_attr(_attribute(), peers := Peers(comm))
+    return peers
+
+
+def _buffer(message: Message, cleanup: ExitStack) -> tuple[Any, ...]:
+    MPI = mpi()
+    if len(message.lengths) == 1:
+        return MPI.buffer.fromaddress(*message.addresses, *message.lengths), MPI.BYTE
+    layout = MPI.BYTE.Create_hindexed(message.lengths, message.addresses).Commit()
+    cleanup.callback(layout.Free)
+    return MPI.BOTTOM, 1, layout
+
+
+def _first_failure(failures: Sequence[tuple[type[SmmError], str] | None]) -> SmmError | None:
+    for rank, failure in enumerate(failures):
+        if failure:
+            kind, text = failure
+            return kind(f"on rank {rank}: {text}")
+    return None
+
+
+def _shared_kind(error: Exception) -> type[SmmError]:
+    """Return the class that the other ranks raise, so that one `except` serves them all."""
+    if isinstance(error, SmmError):
+        return type(error)
+    kinds = {TypeError: SmmTypeError, ValueError: SmmValueError, IndexError: SmmIndexError}
+    return next((kinds[plain] for plain in kinds if isinstance(error, plain)), SmmError)
+
+
+@functools.cache
+def _attribute() -> Any:
+    return mpi().Comm.Create_keyval(delete_fn=lambda comm, key, peers: peers._comm.Free())

@@ -1,1 +1,0 @@
-"""Kernel families: their parameters, the numbers derived from them, and their source."""

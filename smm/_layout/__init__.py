@@ -1,0 +1,1 @@
+"""Moving elements without arithmetic: packing a matrix, and transposing blocks in place."""

@@ -1,0 +1,128 @@
+"""Packing a matrix into tiles, and unpacking it again."""
+
+import operator
+from typing import Any
+
+from smm._core.arrays import Operand, operand
+from smm._core.checks import DTYPES, check_dimension, check_dtype, check_switch
+from smm._core.errors import SmmTypeError, SmmValueError, host_memory
+from smm._devices.device import Backend
+from smm._devices.registry import backend_for
+from smm._layout.packers import packer_for
+from smm._layout.patches import Tiling
+
+PACKING_DTYPES = (*DTYPES, "int32")
+
+
+@host_memory()
+def pack(
+    matrix: Any,
+    tile: tuple[int, int],
+    *,
+    transpose_inner: bool = False,
+    transpose_outer: bool = False,
+    stream: Any = None,
+) -> Any:
+    """Return a matrix's tiles, padded with zeros, as (tile rows, tile columns, rows, columns).
+
+    Args:
+        matrix: A C-contiguous NumPy or CUDA array. The result is of the same library and device.
+        tile: The rows and columns of a tile.
+        transpose_inner: Whether to swap the result's last two axes.
+        transpose_outer: Whether to swap its first two.
+        stream: A CUDA stream or its handle. By default, the one that the matrix is on.
+    """
+    source = _source("matrix", matrix, ("rows", "columns"))
+    rows, columns = _pair("tile", tile)
+    tiling = Tiling(
+        check_dimension("tile[0]", rows),
+        check_dimension("tile[1]", columns),
+        source.dtype.itemsize,
+        check_switch("transpose_inner", transpose_inner),
+        check_switch("transpose_outer", transpose_outer),
+    )
+    backend = backend_for(None, source)
+    tiles = backend.empty(
+        tiling.packed_shape(source.shape), source.dtype, like=matrix, stream=stream
+    )
+    move(backend, tiling, source, operand("tiles", tiles), unpacks=False, stream=stream)
+    return tiles
+
+
+@host_memory()
+def unpack(
+    tiles: Any,
+    shape: tuple[int, int],
+    *,
+    transpose_inner: bool = False,
+    transpose_outer: bool = False,
+    stream: Any = None,
+) -> Any:
+    """Return the matrix that `pack` made these tiles from, without the padding.
+
+    Args:
+        tiles: A C-contiguous NumPy or CUDA array. The result is of the same library and device.
+        shape: The rows and columns of the matrix.
+        transpose_inner, transpose_outer: As they were given to `pack`.
+        stream: A CUDA stream or its handle. By default, the one that the tiles are on.
+    """
+    source = _source("tiles", tiles, ("tile rows", "tile columns", "rows", "columns"))
+    shape = _pair("shape", shape)
+    if min(shape) < 0:
+        raise SmmValueError(f"shape is {shape}; pass sizes that are not negative")
+    inner = check_switch("transpose_inner", transpose_inner)
+    outer = check_switch("transpose_outer", transpose_outer)
+    rows, columns = (
+        check_dimension(f"tiles.shape[{axis}]", source.shape[axis])
+        for axis in ((3, 2) if inner else (2, 3))
+    )
+    tiling = Tiling(rows, columns, source.dtype.itemsize, inner, outer)
+    if tiling.packed_shape(shape) != source.shape:
+        raise SmmValueError(
+            f"tiles has shape {source.shape}, but a matrix of shape {shape} packs into "
+            f"{tiling.packed_shape(shape)}; pass the matrix's shape, and the transpose_inner and "
+            "transpose_outer that it was packed with"
+        )
+    backend = backend_for(None, source)
+    matrix = backend.empty(shape, source.dtype, like=tiles, stream=stream)
+    move(backend, tiling, operand("matrix", matrix), source, unpacks=True, stream=stream)
+    return matrix
+
+
+def move(
+    backend: Backend,
+    tiling: Tiling,
+    matrix: Operand,
+    tiles: Operand,
+    *,
+    unpacks: bool,
+    stream: Any = None,
+) -> None:
+    """Pack or unpack between two arrays that exist, and whose shapes fit the tiling."""
+    packer = packer_for(backend, tiling, unpacks=unpacks) if matrix.nbytes else None
+    # The source leads, since the first stream that an array announces is the one to use.
+    with backend.queue(stream, *((tiles, matrix) if unpacks else (matrix, tiles))) as queue:
+        if packer:
+            packer(matrix, tiles, queue)
+
+
+def _source(name: str, array: Any, axes: tuple[str, ...]) -> Operand:
+    found = operand(name, array)
+    if len(found.shape) != len(axes):
+        raise SmmValueError(f"{name} has shape {found.shape}; it must be ({', '.join(axes)})")
+    check_dtype(f"the dtype of {name}", found.dtype, PACKING_DTYPES)
+    return found
+
+
+def _pair(name: str, value: Any) -> tuple[int, int]:
+    message = f"{name} is {value!r}; pass two integers, (rows, columns)"
+    try:
+        rows, columns = value
+        pair = operator.index(rows), operator.index(columns)
+    except TypeError:
+        raise SmmTypeError(message) from None
+    except ValueError:
+        raise SmmValueError(message) from None
+    if isinstance(rows, bool) or isinstance(columns, bool):
+        raise SmmTypeError(message)
+    return pair

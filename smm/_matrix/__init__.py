@@ -1,0 +1,1 @@
+"""`BlockMatrix` and its products, as users call them."""

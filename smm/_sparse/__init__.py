@@ -1,0 +1,1 @@
+"""Block-sparse storage, and all that is done with it but products."""

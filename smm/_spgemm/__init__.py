@@ -1,0 +1,1 @@
+"""Products of block-sparse matrices. `product.py` is the one way in."""

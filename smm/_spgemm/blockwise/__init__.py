@@ -1,0 +1,1 @@
+"""The product in which each block of the result has one owner."""

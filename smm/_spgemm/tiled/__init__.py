@@ -1,0 +1,1 @@
+"""The product in which a thread block owns a CTA tile, which spans many blocks."""

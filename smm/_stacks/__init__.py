@@ -1,0 +1,1 @@
+"""Products over stacks of entries: their kernels, the choice among those, and plans."""

@@ -1,0 +1,1 @@
+"""The families of stack kernels: their parameters, and the numbers derived from those."""

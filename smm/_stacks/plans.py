@@ -1,0 +1,230 @@
+"""Stack products: planning them, and running a plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from numpy.typing import ArrayLike
+
+from smm._core.arrays import Operand, check_apart, common_dtype, is_device_array, look_at, operand
+from smm._core.checks import check_factor, check_stack_form
+from smm._core.errors import SmmError, SmmTypeError, SmmValueError, host_memory
+from smm._core.limits import MAX_INDEX
+from smm._devices.device import Backend
+from smm._devices.registry import backend_for, on_host
+from smm._stacks.kernels.catalogue import to_settings
+from smm._stacks.problem import Problem, check_op, make_problem
+from smm._stacks.runs import Runs, checked_entries
+from smm._stacks.selection.choice import Choice, choose_kernel
+
+Array = TypeVar("Array")
+
+
+@dataclass(frozen=True)
+class PlanInfo:
+    """Where and how a plan runs."""
+
+    device: str
+    """Such as "cpu" or "cuda:0"."""
+    source: str
+    """Says "autotuned" if a tuning table supplied the parameters, else "predicted"."""
+    parameters: Mapping[str, Any] = field(hash=False)
+    """The kernel's parameters, for reports. Their names and values may change in any release."""
+
+
+class StackPlan:
+    """A stack, prepared for many products. Get one from `plan_stack`, never by calling this class.
+
+    A plan owns a copy of its stack. Any thread may call it, on any stream.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        choice: Choice,
+        runs: Runs,
+        block_counts: Sequence[int],
+        *,
+        once: bool = False,
+    ) -> None:
+        kernel, problem = choice.kernel, choice.kernel.problem
+        self._backend, self._dtype = backend, problem.numpy_dtype
+        self._shapes = problem.array_shapes(block_counts)
+        self._product, self._fuses_beta = None, False
+        if len(runs):
+            kernel = backend.variant_for(kernel, runs, once=once)
+            self._product = backend.bind(kernel, runs)
+            self._fuses_beta = self._product.scales_named_blocks and len(runs) == block_counts[2]
+        self._info = PlanInfo(backend.name, choice.source, to_settings(kernel.parameters))
+
+    @property
+    def info(self) -> PlanInfo:
+        """The device, the kernel's parameters, and whether they were tuned or predicted."""
+        return self._info
+
+    def __repr__(self) -> str:
+        a, b, c = self._shapes
+        return f"<StackPlan for {self._dtype} a{a} b{b} c{c} on {self._backend.name}>"
+
+    def __reduce__(self) -> Any:
+        raise SmmTypeError("a plan cannot be pickled or copied; call plan_stack where it is needed")
+
+    def __call__(
+        self, a: Any, b: Any, c: Array, *, alpha: complex = 1, beta: complex = 1, stream: Any = None
+    ) -> Array:
+        """Run the product on any arrays of the planned shapes and dtype. Update and return c."""
+        left, right, out = operand("a", a), operand("b", b), operand("c", c, output=True)
+        if (left.shape, right.shape, out.shape) != self._shapes or not (
+            self._dtype == left.dtype == right.dtype == out.dtype
+        ):
+            raise self._mismatch(left, right, out)
+        check_apart(out, left, right)
+        alpha = check_factor("alpha", alpha, self._dtype)
+        beta = check_factor("beta", beta, self._dtype)
+        if out.on_device:
+            if self._backend.is_host:
+                raise SmmValueError("c is on a GPU, but the plan is for the CPU; plan again")
+            self._run(left, right, out, alpha, beta, stream)
+        else:
+            with host_memory():
+                self._run_from_host(left, right, out, alpha, beta, stream)
+        return c
+
+    def _run(
+        self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, stream: Any
+    ) -> None:
+        # As in BLAS, a and b are not read when alpha is 0.
+        product = self._product if alpha != 0 else None
+        scales_first = beta != 1 and not (product and self._fuses_beta)
+        if scales_first and beta != 0:
+            self._backend.prepare_scaling(self._dtype)
+        with self._backend.queue(stream, c, a, b) as queue:
+            if scales_first:
+                if product:
+                    product.reserve(queue)
+                self._backend.scale(c, beta, queue)
+                beta = 1
+            if product:
+                product(a, b, c, alpha, beta, queue)
+
+    def _run_from_host(
+        self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, stream: Any
+    ) -> None:
+        backend = self._backend
+        if backend.is_host:
+            self._run(a, b, c, alpha, beta, stream)
+            return
+        left, right, out = (look_at(each.name, backend.upload(each.array)) for each in (a, b, c))
+        self._run(left, right, out, alpha, beta, stream)
+        c.array[...] = backend.download(out.array, stream)
+        del left, right, out
+        backend.free_dropped()
+
+    def _mismatch(self, *operands: Operand) -> SmmError:
+        for found, shape in zip(operands, self._shapes, strict=True):
+            if found.shape != shape:
+                return SmmValueError(
+                    f"{found.name} has shape {found.shape}, but the plan is for {shape}; plan again"
+                )
+        found = next(found for found in operands if found.dtype != self._dtype)
+        return SmmTypeError(
+            f"{found.name} has dtype {found.dtype}, but the plan is for {self._dtype}; plan again"
+        )
+
+
+def plan_stack(
+    a: Any,
+    b: Any,
+    c: Any,
+    stack: ArrayLike,
+    *,
+    op_a: str = "N",
+    op_b: str = "N",
+    deterministic: bool = True,
+    device: str | None = None,
+    stream: Any = None,
+) -> StackPlan:
+    """Check and sort a stack, and compile its kernel, once for many products.
+
+    The arguments are those of `multiply_stack`. The values of a, b and c are not read, and
+    `stream` only says where a stack on the GPU may still be being written.
+    """
+    return _plan(a, b, c, stack, op_a, op_b, deterministic, device, stream, once=False)
+
+
+def multiply_stack(
+    a: Any,
+    b: Any,
+    c: Array,
+    stack: ArrayLike,
+    *,
+    alpha: complex = 1,
+    beta: complex = 1,
+    op_a: str = "N",
+    op_b: str = "N",
+    deterministic: bool = True,
+    device: str | None = None,
+    stream: Any = None,
+) -> Array:
+    """Scale c by beta, then do `c[ic] += alpha * a[ia] @ b[ib]` for each entry; return c.
+
+    Args:
+        a, b, c: Blocks, of shapes (na, m, k), (nb, k, n) and (nc, m, n): C-contiguous NumPy or
+            GPU arrays of one dtype, used in place.
+        stack: Zero-based entries (ia, ib, ic), in any order, on the host or on a GPU.
+        alpha, beta: Factors. With alpha 0, a and b are not read; with beta 0, c is not.
+        op_a, op_b: "N", "T" to transpose that operand's blocks, or "C" to conjugate them too.
+        deterministic: False allows atomic adds, whose rounding varies from run to run.
+        device: "cpu", "cuda", "hip" or a numbered GPU such as "cuda:1". By default the work runs
+            where the arrays are.
+        stream: A GPU stream or its handle. By default, the one that the arrays are on.
+    """
+    plan = _plan(a, b, c, stack, op_a, op_b, deterministic, device, stream, once=True)
+    return plan(a, b, c, alpha=alpha, beta=beta, stream=stream)
+
+
+@host_memory()
+def _plan(
+    a: Any, b: Any, c: Any, stack: Any, op_a: Any, op_b: Any, deterministic: Any, device: Any,
+    stream: Any, *, once: bool,
+) -> StackPlan:  # fmt: skip
+    left, right, out = operand("a", a), operand("b", b), operand("c", c, output=True)
+    check_apart(out, left, right)
+    problem = _problem_of(left, right, out, op_a, op_b, deterministic)
+    backend = backend_for(device, out, left, right)
+    if is_device_array(stack):
+        found = look_at("stack", stack)
+        check_stack_form("stack", found.shape, found.dtype)
+    counts = left.shape[0], right.shape[0], out.shape[0]
+    runs = Runs(checked_entries(on_host("stack", stack, stream), counts))
+    choice = choose_kernel(problem, backend.target, backend.model)
+    return StackPlan(backend, choice, runs, counts, once=once)
+
+
+def _problem_of(
+    a: Operand, b: Operand, c: Operand, op_a: Any, op_b: Any, deterministic: Any
+) -> Problem:
+    for each in (a, b, c):
+        if len(each.shape) != 3:
+            raise SmmValueError(
+                f"{each.name} has shape {each.shape}; it must be (blocks, rows, columns), so pass "
+                f"a single matrix as {each.name}[None]"
+            )
+        if each.shape[0] > MAX_INDEX:
+            raise SmmValueError(
+                f"{each.name} has {each.shape[0]:,} blocks, above the limit of {MAX_INDEX:,}; "
+                "split it"
+            )
+    m, k = a.shape[1:] if check_op("op_a", op_a) == "N" else a.shape[:0:-1]
+    depth, n = b.shape[1:] if check_op("op_b", op_b) == "N" else b.shape[:0:-1]
+    if depth != k:
+        raise SmmValueError(
+            f"a has shape {a.shape}, so k is {k} with op_a={op_a!r}, but b has shape {b.shape}, so "
+            f"k is {depth} with op_b={op_b!r}; check the shapes and the ops"
+        )
+    if c.shape[1:] != (m, n):
+        raise SmmValueError(
+            f"c has shape {c.shape}, but a and b give blocks of {m} x {n}; it must be "
+            f"({c.shape[0]}, {m}, {n})"
+        )
+    return make_problem((m, n, k), common_dtype(a, b, c), op_a, op_b, deterministic)

@@ -1,0 +1,101 @@
+"""Stacks of entries: checking them, sorting them into runs, and cutting runs into segments."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smm._core.checks import as_integers, check_range, check_stack_form
+from smm._core.limits import MAX_INDEX
+
+Indices = NDArray[np.int32]
+
+SEGMENT_FIELDS = ("first", "end", "c", "slot", "part", "parts")
+"""The columns of `Segments.table`, as `struct Segment` in the templates has them."""
+
+_BALANCED_WINDOW = 8192
+
+
+def checked_entries(stack: Any, block_counts: Sequence[int]) -> Indices:
+    """Return a checked int32 copy of a host stack of zero-based block indices."""
+    entries = as_integers("stack", stack, (0, 3))
+    check_stack_form("stack", entries.shape, entries.dtype)
+    for column, (name, count) in enumerate(zip("abc", block_counts, strict=True)):
+        place = f"stack[{{}}, {column}]"
+        check_range(place, entries[:, column], 0, count - 1, f"{name} has {count} blocks")
+    return np.array(entries, dtype=np.int32, order="C")
+
+
+def checked_offsets(stack: Any, extents: Sequence[tuple[str, int, int]]) -> Indices:
+    """Do the same for one-based offsets, given each buffer's name, length and block size."""
+    entries = as_integers("stack", stack, (0, 3))
+    check_stack_form("stack", entries.shape, entries.dtype)
+    for column, (name, length, size) in enumerate(extents):
+        meaning = f"offsets are one-based, {name} has {length} elements and its blocks {size}"
+        last = min(length - size + 1, MAX_INDEX)
+        check_range(f"stack[{{}}, {column}]", entries[:, column], 1, last, meaning)
+    return np.array(entries, dtype=np.int32, order="C")
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs, cut so that no worker gets too much.
+
+    A segment is the entries `first` to `end` of the run for block `c`, and is `part` of that
+    run's `parts`. A run in several parts owns the scratch slots from `slot` on, one a part.
+    """
+
+    table: Indices
+    slots: int
+
+
+class Runs:
+    """A stack in order of its blocks of c. Entries of one run keep the order they came in."""
+
+    def __init__(self, entries: Indices) -> None:
+        blocks = entries[:, 2]
+        if np.any(blocks[1:] < blocks[:-1]):
+            # One sort of distinct keys is stable too, and much faster than a stable argsort.
+            keys = blocks.astype(np.int64) << 32 | np.arange(len(blocks))
+            keys.sort()
+            entries = entries.take(keys & 0xFFFFFFFF, axis=0)
+        self.entries = entries
+        starts = np.ones(len(entries) + 1, bool)
+        np.not_equal(entries[1:, 2], entries[:-1, 2], out=starts[1:-1])
+        self.bounds = np.flatnonzero(starts)
+        """Run i is the entries from `bounds[i]` to `bounds[i + 1]`."""
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def segments(self, length: int) -> Segments:
+        """Cut each run into equal parts of at most `length` entries."""
+        sizes = np.diff(self.bounds)
+        parts = -(-sizes // length)
+        slots = np.where(parts > 1, parts, 0)
+        run = np.repeat(np.arange(len(sizes)), parts)
+        part = np.arange(len(run)) - (np.cumsum(parts) - parts)[run]
+        start, size, count = self.bounds[run], sizes[run], parts[run]
+
+        table = np.empty((len(run), len(SEGMENT_FIELDS)), np.int32)
+        table[:, 0] = start + size * part // count
+        table[:, 1] = start + size * (part + 1) // count
+        table[:, 2] = self.entries[start, 2]
+        table[:, 3] = (np.cumsum(slots) - slots)[run]
+        table[:, 4] = part
+        table[:, 5] = count
+        return Segments(table, int(slots.sum()))
+
+
+def longest_first(segments: Segments) -> Segments:
+    """Reorder segments so that the last ones to start are short.
+
+    The parts of long runs lead, since their sums take longest. The others move only within a
+    window, which keeps neighbouring blocks of c, and the operands they share, close in time.
+    """
+    table = segments.table
+    window = np.where(table[:, 5] > 2, -1, np.arange(len(table)) // _BALANCED_WINDOW)
+    order = np.argsort((window << 32) - (table[:, 1] - table[:, 0]), kind="stable")
+    return Segments(table.take(order, axis=0), segments.slots)
