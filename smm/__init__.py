@@ -6,8 +6,7 @@ from smm._core.version import __version__
 from smm._devices.registry import synchronize
 from smm._layout.packing import pack, unpack
 from smm._matrix.matrix import BlockMatrix
-from smm._matrix.operators import vdot
-from smm._matrix.products import MatmulPlan, matmul, plan_matmul
+from smm._matrix.products import MatmulPlan, matmul, plan_matmul, vdot
 from smm._stacks.plans import PlanInfo, StackPlan, multiply_stack, plan_stack
 from smm._stacks.sources import render
 

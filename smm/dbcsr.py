@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from smm._core.arrays import Operand, check_apart, common_dtype, is_device_array, operand
+from smm._core.arrays import Array, check_apart, common_dtype, is_device_array, operand
 from smm._core.checks import (
     as_integers,
     check_dimension,
@@ -17,17 +17,17 @@ from smm._core.checks import (
 )
 from smm._core.errors import SmmTypeError, SmmValueError, host_memory
 from smm._core.limits import MAX_INDEX
-from smm._devices.device import Backend
-from smm._devices.registry import backend_for, on_host
-from smm._layout.transposers import transposer_for
-from smm._layout.transposition import Transposition
+from smm._devices.device import Device
+from smm._devices.registry import device_for, on_host
+from smm._layout.transposition import transpose_blocks
+from smm._stacks.launch import bind_in_place
 from smm._stacks.problem import dbcsr_problem, make_triplet
 from smm._stacks.runs import checked_offsets
-from smm._stacks.selection.choice import recent_knowledge
+from smm._stacks.selection.choice import recent_selector
 
 __all__ = ["process", "transpose"]
 
-_Array = TypeVar("_Array")
+_Buffer = TypeVar("_Buffer")
 
 
 @host_memory()
@@ -35,14 +35,14 @@ def process(
     stack: ArrayLike,
     a: Any,
     b: Any,
-    c: _Array,
+    c: _Buffer,
     m: int,
     n: int,
     k: int,
     *,
     check: bool = True,
     stream: Any = None,
-) -> _Array:
+) -> _Buffer:
     """Do C += A B for each entry of a stack, where the buffers are; return c.
 
     Args:
@@ -57,26 +57,23 @@ def process(
     left, right, out = _flat("a", a), _flat("b", b), _flat("c", c, output=True)
     check_apart(out, left, right)
     problem = dbcsr_problem(triplet, common_dtype(left, right, out))
-    backend = backend_for(None, out, left, right)
+    device = device_for(None, out, left, right)
     extents = ("a", left.shape[0], m * k), ("b", right.shape[0], n * k), ("c", out.shape[0], m * n)
     checked = partial(checked_offsets, extents=extents)
-    entries = _on_device(backend, "stack", stack, checked, check, stream)
+    entries = _on_device(device, "stack", stack, checked, check, stream)
     check_apart(out, entries)
 
-    product = None
-    if entries.nbytes:
-        kernel = recent_knowledge(backend.target, backend.model).choose(problem).kernel
-        product = backend.bind_in_place(kernel, entries)
-    with backend.queue(stream, out, left, right, entries) as queue:
-        if product:
-            product(right, left, out, 1, 1, queue)
+    with device.queue(stream, out, left, right, entries) as queue:
+        if entries.nbytes:
+            kernel = recent_selector(device.target, device.model).choose(problem).kernel
+            bind_in_place(device, kernel, entries)(queue, right, left, out, 1, 1)
     return c
 
 
 @host_memory()
 def transpose(
-    offsets: ArrayLike, data: _Array, m: int, n: int, *, check: bool = True, stream: Any = None
-) -> _Array:
+    offsets: ArrayLike, data: _Buffer, m: int, n: int, *, check: bool = True, stream: Any = None
+) -> _Buffer:
     """Replace column-major m x n blocks by their n x m transposes, in place; return data.
 
     Args:
@@ -89,21 +86,18 @@ def transpose(
     m, n = check_dimension("m", m), check_dimension("n", n)
     buffer = _flat("data", data, output=True)
     common_dtype(buffer)
-    backend = backend_for(None, buffer)
+    device = device_for(None, buffer)
     checked = partial(_checked_starts, data=buffer, size=m * n)
-    starts = _on_device(backend, "offsets", offsets, checked, check, stream)
+    starts = _on_device(device, "offsets", offsets, checked, check, stream)
     check_apart(buffer, starts)
 
-    transposer = None
-    if starts.nbytes and min(m, n) > 1:  # A single row or column is stored as its transpose is.
-        transposer = transposer_for(backend, Transposition(m, n, buffer.dtype.itemsize))
-    with backend.queue(stream, buffer, starts) as queue:
-        if transposer:
-            transposer(starts, buffer, queue)
+    with device.queue(stream, buffer, starts) as queue:
+        if starts.nbytes and min(m, n) > 1:  # A single row or column is stored as its transpose is.
+            transpose_blocks(queue, starts, buffer, m, n)
     return data
 
 
-def _flat(name: str, buffer: Any, *, output: bool = False) -> Operand:
+def _flat(name: str, buffer: Any, *, output: bool = False) -> Array:
     found = operand(name, buffer, output=output)
     if len(found.shape) != 1:
         raise SmmValueError(f"{name} has shape {found.shape}; pass a flat buffer")
@@ -111,27 +105,27 @@ def _flat(name: str, buffer: Any, *, output: bool = False) -> Operand:
 
 
 def _on_device(
-    backend: Backend,
+    device: Device,
     name: str,
     offsets: Any,
     checked: Callable[[Any], NDArray[np.int32]],
     check: Any,
     stream: Any,
-) -> Operand:
-    """Return offsets as int32 on the back end's device. `checked` checks and copies host data."""
+) -> Array:
+    """Return offsets as int32 on the device. `checked` checks and copies host data."""
     check = check_switch("check", check)
-    if backend.is_host or not is_device_array(offsets):
-        return operand(name, backend.upload(checked(on_host(name, offsets, stream))))
+    if device.is_host or not is_device_array(offsets):
+        return device.upload(checked(on_host(name, offsets, stream)))
     found = operand(name, offsets)
     check_stack_form(name, found.shape, found.dtype, flat=name == "offsets")
     if found.dtype != np.int32:
         raise SmmTypeError(f"{name} has dtype {found.dtype}; on a GPU it must be int32")
     if check:
-        checked(backend.download(offsets, stream))
+        checked(device.download(found, stream))
     return found
 
 
-def _checked_starts(offsets: Any, data: Operand, size: int) -> NDArray[np.int32]:
+def _checked_starts(offsets: Any, data: Array, size: int) -> NDArray[np.int32]:
     """Return host offsets as a sorted int32 copy, if their blocks are inside data and apart."""
     given, (length,) = as_integers("offsets", offsets, (0,)), data.shape
     check_stack_form("offsets", given.shape, given.dtype, flat=True)

@@ -6,25 +6,25 @@ Importing this module does not start MPI. docs/distributed.md is its manual.
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from smm._core.errors import SmmTypeError, SmmValueError
-from smm._devices.registry import named_backend
+from smm._devices.registry import named_device
 from smm._distributed import placing
-from smm._distributed.communicator import Peers, peers_of
+from smm._distributed.communicator import Communicator, communicator_of
 from smm._distributed.exchange import to_owners
-from smm._distributed.partition import Partition, cut_evenly, partition_of
-from smm._distributed.product import multiply
+from smm._distributed.partition import Partition, partition_of, share_evenly
+from smm._distributed.product import multiply_rows
 from smm._matrix import conversions
-from smm._matrix.matrix import BlockMatrix
-from smm._matrix.operators import Matrix, Result
+from smm._matrix.matrix import BlockMatrix, hull
+from smm._matrix.operators import Matrix, checked_alike, length_of, operation
+from smm._matrix.products import checked_update, matmul, returned, vdot
 from smm._sparse.axis import Axis, checked_sizes
-from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
 
 __all__ = ["DistributedMatrix", "local_device"]
@@ -41,12 +41,12 @@ class DistributedMatrix(Matrix):
 
     _kind = "DistributedMatrix"
 
-    def __init__(self, values: Values, peers: Peers, partition: Partition) -> None:
+    def __init__(self, values: Values, ranks: Communicator, partition: Partition) -> None:
         if not isinstance(values, Values):
             raise SmmTypeError("build a DistributedMatrix with scatter, from_local or identity")
-        self._values, self._peers, self._partition = values, peers, partition
-        self._nblocks = sum(peers.collect(len(values.pattern)))
-        self._serial = next(peers.serials)
+        self._values, self._ranks, self._partition = values, ranks, partition
+        self._nblocks = sum(ranks.collect(len(values.pattern)))
+        self._serial = next(ranks.serials)
 
     @classmethod
     def scatter(
@@ -58,22 +58,22 @@ class DistributedMatrix(Matrix):
             comm: An mpi4py communicator; by default `MPI.COMM_WORLD`.
             device: By default the CPU for a matrix on the CPU, and else each rank's own GPU.
         """
-        peers = peers_of(comm)
+        ranks = communicator_of(comm)
 
         def outline() -> tuple[Any, ...]:
             whole = _checked("matrix", matrix)
-            partition = partition_of(whole._values.pattern, peers.size)
+            partition = partition_of(whole._values.pattern, ranks.size)
             return whole.row_sizes, whole.col_sizes, whole.dtype, whole.device, partition
 
-        with peers.together("scatter"):
-            row_sizes, col_sizes, dtype, origin, partition = peers.from_first(outline)
-            backend = placing.own_backend(peers, device, origin)
-            if peers.rank:
+        with ranks.together("scatter"):
+            row_sizes, col_sizes, dtype, origin, partition = ranks.from_first(outline)
+            home = placing.own_device(ranks, device, origin)
+            if ranks.rank:
                 nothing = np.zeros(len(row_sizes) + 1, int), np.empty(0, int), np.empty(0, dtype)
-                values = conversions.from_blocks(row_sizes, col_sizes, *nothing, backend.name)
+                values = conversions.from_blocks(row_sizes, col_sizes, *nothing, home.name)
             else:
                 values = _checked("matrix", matrix)._values
-            return cls(to_owners(peers, values, partition.owners, backend), peers, partition)
+            return cls(to_owners(ranks, values, partition.owners, home), ranks, partition)
 
     @classmethod
     def from_local(
@@ -90,15 +90,15 @@ class DistributedMatrix(Matrix):
             owners: Each block row's rank. By default they are chosen as `scatter` does, for which
                 rank 0 gets the whole pattern, but no values.
         """
-        peers = peers_of(comm)
-        with peers.together("from_local"):
+        ranks = communicator_of(comm)
+        with ranks.together("from_local"):
             values = _checked("part", part)._values
-            backend = placing.own_backend(peers, device, part.device)
+            home = placing.own_device(ranks, device, part.device)
             if owners is not None:
-                owners = placing.checked_owners(owners, len(part.row_sizes), peers.size)
-            placing.check_same_everywhere(peers, values, owners)
-            partition = placing.partition_of_parts(peers, values.pattern, owners)
-            return cls(to_owners(peers, values, partition.owners, backend), peers, partition)
+                owners = placing.checked_owners(owners, len(part.row_sizes), ranks.size)
+            placing.check_same_everywhere(ranks, values, owners)
+            partition = placing.partition_of_parts(ranks, values.pattern, owners)
+            return cls(to_owners(ranks, values, partition.owners, home), ranks, partition)
 
     @classmethod
     def identity(
@@ -110,24 +110,20 @@ class DistributedMatrix(Matrix):
         device: str | None = None,
     ) -> Self:
         """Return the identity. In a sum or a product, its rows go where the other operand's are."""
-        peers = peers_of(comm)
-        with peers.together("identity"):
-            axis = Axis(
-                backend := placing.own_backend(peers, device), checked_sizes("sizes", sizes)
-            )
-            owners = cut_evenly(np.arange(len(axis)), axis.sizes**2, peers.size)
-            values = conversions.unit_rows(
-                backend, axis, np.flatnonzero(owners == peers.rank), dtype
-            )
-            placing.check_same_everywhere(peers, values)
-            return cls(values, peers, Partition(owners, 0))
+        ranks = communicator_of(comm)
+        with ranks.together("identity"):
+            axis = Axis(home := placing.own_device(ranks, device), checked_sizes("sizes", sizes))
+            owners = share_evenly(np.arange(len(axis)), axis.host_sizes**2, ranks.size)
+            values = conversions.unit_rows(home, axis, np.flatnonzero(owners == ranks.rank), dtype)
+            placing.check_same_everywhere(ranks, values)
+            return cls(values, ranks, Partition(owners, 0))
 
     def gather(self, *, device: str | None = None) -> BlockMatrix | None:
         """Return the whole matrix on rank 0, by default on its device; elsewhere, None."""
-        with self._peers.together(f"gather({self._name()})"):
-            backend = None if device is None or self._peers.rank else named_backend(device)
-            whole = to_owners(self._peers, self._values, np.zeros_like(self.owners), backend)
-        return None if self._peers.rank else BlockMatrix(whole)
+        with self._ranks.together(f"gather({self._name()})"):
+            home = None if device is None or self._ranks.rank else named_device(device)
+            whole = to_owners(self._ranks, self._values, np.zeros_like(self.owners), home)
+        return None if self._ranks.rank else BlockMatrix(whole)
 
     @property
     def local(self) -> BlockMatrix:
@@ -144,93 +140,144 @@ class DistributedMatrix(Matrix):
     @property
     def comm(self) -> Any:
         """The communicator that it was built on."""
-        return self._peers.users_comm
+        return self._ranks.users_comm
 
     @property
     def nblocks(self) -> int:
         """The number of stored blocks on all ranks."""
         return self._nblocks
 
+    @operation
+    def identity_like(self) -> Self:
+        """Return the identity with this matrix's block sizes and dtype, in the same place."""
+        held = np.flatnonzero(self.owners == self._ranks.rank)
+        return self._with(self.local._unit_rows(held)._values)
+
+    @operation
+    def trace(self) -> Any:
+        """Return the sum of the diagonal: a float, or a complex for a complex matrix."""
+        return sum(self._ranks.collect(self.local.trace()))
+
+    @operation
+    def norm(self) -> float:
+        """Return the Frobenius norm."""
+        return length_of(self._ranks.collect(self.local.norm()))
+
+    @operation
+    def gershgorin(self) -> tuple[float, float]:
+        """Return bounds (low, high) on the real parts of the eigenvalues."""
+        held = np.repeat(self.owners == self._ranks.rank, self.row_sizes)
+        centres, radii = self.local._discs("eigenvalues", with_radii=True)
+        lows, highs = np.transpose(self._ranks.collect(hull(centres[held], radii[held])))
+        return (float(lows.min()), float(highs.max())) if len(held) else (0.0, 0.0)
+
+    @operation
+    def __matmul__(self, other: Any) -> Any:
+        if not isinstance(other, Matrix):
+            raise SmmTypeError(
+                f"B has type {type(other).__name__}; pass a DistributedMatrix. For this rank's "
+                "rows of a product with a dense array, use A.local @ dense"
+            )
+        return _matmul(self, other)
+
+    def __repr__(self) -> str:
+        count = self._ranks.size
+        return self._shown(f"{count} rank{'s' * (count > 1)}, here {self.device}")
+
     def __reduce__(self) -> Any:
         raise SmmTypeError("a DistributedMatrix cannot be pickled; use its gather() or its local")
 
-    def _times_dense(self, dense: Any) -> Any:
-        raise SmmTypeError(
-            f"B has type {type(dense).__name__}; pass a DistributedMatrix. For this rank's rows of "
-            "a product with a dense array, use A.local @ dense"
-        )
-
-    @contextmanager
-    def _scope(
+    def _take_over(
         self, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]
-    ) -> Iterator[None]:
+    ) -> Any:
+        """Run an `operation` on all ranks together, in its distributed form if it has one."""
         name = function.__name__.strip("_")
         try:
             bound = _signature(function).bind(*arguments, **options)
             bound.apply_defaults()
             words = [*map(_described, bound.args)]
             words += [f"{key}={_described(value)}" for key, value in bound.kwargs.items()]
-            call = f"{name}({', '.join(words)})"
+            call, function = f"{name}({', '.join(words)})", _DISTRIBUTED.get(function, function)
         except (TypeError, OverflowError):  # The call itself says what is wrong.
             call = name
-        with self._peers.together(call):
+        with self._ranks.together(call):
             for each in (*arguments, *options.values()):
-                if isinstance(each, DistributedMatrix) and each._peers is not self._peers:
+                if isinstance(each, DistributedMatrix) and each._ranks is not self._ranks:
                     raise SmmValueError("the matrices have different communicators; use one")
-            yield
+            return function(*arguments, **options)
 
     def _name(self) -> str:
         return f"matrix {self._serial}"
 
     def _with(self, values: Values) -> Self:
-        return type(self)(values, self._peers, self._partition)
+        return type(self)(values, self._ranks, self._partition)
 
-    def _with_transposed(self, values: Values) -> Self:
-        peers, partition = self._peers, self._partition
+    @operation
+    def _transpose(self, *, conjugates: bool) -> Self:
+        ranks, partition = self._ranks, self._partition
+        values = self.local._transpose(conjugates=conjugates)._values
         if not values.pattern.rows.matches(values.pattern.columns):
-            partition = placing.partition_of_columns(peers, values.pattern, partition.links // 2)
-        return type(self)(to_owners(peers, values, partition.owners), peers, partition)
+            partition = placing.partition_of_columns(ranks, values.pattern, partition.links // 2)
+        return type(self)(to_owners(ranks, values, partition.owners), ranks, partition)
 
-    def _collected(self, own: Result) -> list[Result]:
-        return self._peers.collect(own)
-
-    def _held_rows(self) -> NDArray[np.bool_]:
-        return np.equal(self.owners, self._peers.rank)
-
-    def _place(self) -> str:
-        return f"{self._peers.size} rank{'s' * (self._peers.size > 1)}, here {self.device}"
+    def _add(self, sign: int, other: Self) -> Self:
+        checked_alike(self, other)
+        x, y = self._beside(other)
+        return x._with(x.local._add(sign, y.local)._values)
 
     def _beside(self, other: Self) -> tuple[Self, Self]:
+        """Return this matrix and another of equal row sizes, with each row in the same place."""
         if other._partition.links > self._partition.links:
             return other._with(other._values_of(self)), other
         return self, other if self._lies_like(other) else self._with(self._values_of(other))
 
     def _values_of(self, other: Self) -> Values:
+        """Return another matrix's blocks in the rows that this rank holds of this one."""
         if self._lies_like(other):
             return other._values
-        return to_owners(self._peers, other._values, self.owners)
+        return to_owners(self._ranks, other._values, self.owners)
 
     def _lies_like(self, other: Self) -> bool:
         return self._partition.matches(other._partition)
 
     def _left_of(self, right: Any) -> Self:
+        """Return this matrix with its rows where those of its product with another should lie."""
         if self._partition.links or not self._values.pattern.rows.matches(
             right._values.pattern.rows
         ):
             return self
         return self._beside(right)[0] if right._partition.links else self
 
-    def _product(
-        self, right: Any, alpha: complex, cut: float = 0.0, pattern: Pattern | None = None
-    ) -> Values:
-        return multiply(self._peers, self._values, right._values, right.owners, alpha, cut, pattern)
+
+def _matmul(
+    A: Any, B: Any, *, alpha: Any = 1, beta: Any = 0, out: Any = None, **options: Any
+) -> Any:
+    update = checked_update(A, B, alpha, beta, out, **options)
+    left = A._left_of(B)
+    old = left._values_of(out) if update.keep_pattern or update.beta != 0 else None
+    multiply = partial(multiply_rows, A._ranks, B.owners)
+    with left._queue() as queue:
+        result = update.apply(queue, left._values, B._values, old, multiply)
+    return returned(left._with(result), out)
+
+
+def _vdot(A: Any, B: Any) -> Any:
+    checked_alike(A, B)
+    x, y = A._beside(B)
+    return sum(A._ranks.collect(vdot(x.local, y.local)))
+
+
+_DISTRIBUTED: dict[object, Callable[..., Any]] = {
+    inspect.unwrap(matmul): _matmul,
+    inspect.unwrap(vdot): _vdot,
+}
 
 
 def local_device(comm: Any = None) -> str:
     """Return the device that this rank gets by default, to build its part on. All ranks call it."""
-    peers = peers_of(comm)
-    with peers.together("local_device"):
-        return placing.own_backend(peers, None).name
+    ranks = communicator_of(comm)
+    with ranks.together("local_device"):
+        return placing.own_device(ranks, None).name
 
 
 def _checked(name: str, matrix: Any) -> BlockMatrix:

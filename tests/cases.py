@@ -6,12 +6,15 @@ import mmap
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, settings
 
 from smm._codegen.compilers import compiler_for
-from smm._core.arrays import operand
+from smm._codegen.source import Declarations, Source
+from smm._core.arrays import look_at, operand
 from smm._core.errors import CompileError
 from smm._core.integers import round_up
-from smm._stacks.kernels.family import Kernel
+from smm._stacks.kernels.family import Kernel, render_kernel
+from smm._stacks.launch import AtomicLaunch, bind
 from smm._stacks.runs import Runs
 
 RUNS = (1, 2, 3, 17)
@@ -28,6 +31,27 @@ AWKWARD_TRIPLETS = [
     (256, 16, 16),
 ]
 """Ragged shapes, and those just beyond the limits that kernels tend to have."""
+
+
+def put(backend, array):
+    """Return a host array as a user holds it on a back end."""
+    return backend.upload(array).exported()
+
+
+def get(backend, array, stream=None):
+    return backend.download(look_at(array), stream)
+
+
+def view(array, start, shape):
+    return look_at(array).view(start, *shape).exported()
+
+
+def raw_source(name, arguments, text, threads=1):
+    """Return a kernel that no template renders. In its text, ARGUMENTS stands for those."""
+    declare = Declarations(element=np.complex128, value=np.complex64)
+    return Source(
+        name, text.replace("ARGUMENTS", declare.arguments(arguments)), declare.declared, threads
+    )
 
 
 def compiler_or_skip(target):
@@ -104,22 +128,22 @@ def reference(problem, a, b, c, stack, alpha=1, beta=1, *, named_only=True):
     return result
 
 
-def call(backend, product, a, b, c, alpha=1, beta=1):
-    """Run a product on arrays that are on the back end's device, and return c on the host."""
-    operands = operand("a", a), operand("b", b), operand("c", c, output=True)
-    with backend.queue(None, *operands) as queue:
-        if not product.scales_named_blocks and beta != 1:
-            backend.scale(operands[2], beta, queue)
-            beta = 1
-        product(*operands, alpha, beta, queue)
-    return backend.download(c)
+def call(backend, launch, a, b, c, alpha=1, beta=1):
+    """Run a launch on arrays that are on the back end's device, and return c on the host."""
+    left, right, out = operand("a", a), operand("b", b), operand("c", c, output=True)
+    if not isinstance(launch, AtomicLaunch):
+        # As if the stack named every block, so that the kernel itself applies beta.
+        out.shape = launch._runs, *out.shape[1:]
+    with backend.queue(None, left, right, out) as queue:
+        launch(queue, left, right, out, alpha, beta)
+    return get(backend, c)
 
 
 def multiply(backend, kernel, a, b, c, stack, alpha=1, beta=1, place=None):
     """Return a kernel's c for host arrays, which `place` copies to memory of its choice."""
-    place = place or (lambda array: backend.upload(array.copy()))
+    place = place or (lambda array: put(backend, array.copy()))
     entries = Runs(stack).entries
-    product = backend.bind(kernel, Runs(place(entries) if backend.is_host else entries))
+    product = bind(backend, kernel, Runs(place(entries) if backend.is_host else entries))
     return call(backend, product, place(a), place(b), place(c), alpha, beta)
 
 
@@ -168,7 +192,26 @@ def one_element_in(backend):
     """Return a `place` that gives views which start one element into their buffers."""
 
     def place(array):
-        buffer = backend.upload(np.concatenate([array.ravel()[:1], array.ravel()]))
-        return backend.view(buffer, 1, array.shape)
+        buffer = put(backend, np.concatenate([array.ravel()[:1], array.ravel()]))
+        return view(buffer, 1, array.shape)
 
     return place
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=[
+            HealthCheck.function_scoped_fixture,
+            HealthCheck.differing_executors,
+        ],
+    )
+
+
+def check_all(backend, kernels, **options):
+    backend.compiler.build_ahead([render_kernel(kernel).text for kernel in kernels])
+    for kernel in kernels:
+        check(backend, kernel, **options)

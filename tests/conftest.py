@@ -8,7 +8,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from emulator import EmulatedBackend
+from emulator import EmulatedDevice
 from emulator.compiler import HostCompiler
 from emulator.hip_runtime import StandIn
 
@@ -33,7 +33,7 @@ def _own_environment(tmp_path_factory):
 def cuda():
     """The real GPU. `$SMM_TEST_GPU` turns its absence from a skip into a failure."""
     try:
-        return registry.named_backend("cuda")
+        return registry.named_device("cuda")
     except smm.DeviceError as error:
         if os.environ.get("SMM_TEST_GPU"):
             raise
@@ -47,7 +47,7 @@ def hip(pytestconfig):
         if registry._has_amd_driver():
             importlib.import_module("torch")  # First, so that smm shares its HIP runtime.
     try:
-        return registry.named_backend("hip")
+        return registry.named_device("hip")
     except smm.DeviceError as error:
         if pytestconfig.option.markexpr == "hip":
             pytestconfig.option.maxfail = 1  # Every other test would say the same.
@@ -76,7 +76,7 @@ def stand_in(_stand_in, monkeypatch):
     stand_in, opened = _stand_in
     monkeypatch.setattr(registry, "_has_amd_driver", lambda: True)
     monkeypatch.setattr(registry, "_opened", opened)
-    monkeypatch.setattr("smm._devices.hip.device.Hiprtc", lambda arch: HostCompiler())
+    monkeypatch.setattr("smm._devices.hip.device.HipDevice.compiler", HostCompiler())
     yield stand_in
     smm.synchronize()
     faults, stand_in.faults = stand_in.faults, []
@@ -87,7 +87,7 @@ def stand_in(_stand_in, monkeypatch):
 def _emulator():
     if not shutil.which("g++"):
         pytest.skip("needs g++")
-    return EmulatedBackend()
+    return EmulatedDevice()
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def emulated(_emulator, monkeypatch):
 
 @pytest.fixture
 def cpu():
-    return registry.named_backend("cpu")
+    return registry.named_device("cpu")
 
 
 _CARDS = pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("hip", marks=pytest.mark.hip)

@@ -10,10 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from cases import get, put
+from emulator.device import run_kernel
 
-from smm._codegen.rendering import Source
+from smm._codegen.source import Declarations, Number, Source
 from smm._commands import generate
 from smm._core.arrays import operand
+from smm._core.checks import DTYPES
 from smm._core.threads import core_count
 
 # Of the host functions: i is an int, and p a pointer or a size.
@@ -27,14 +30,15 @@ _FUNCTIONS = {
     "libsmm_acc_transpose": "piipiiiip",
     "c_calculate_norms": "pipppp",
 }
-# Of the kernels, by a pattern in their names, as `GpuBackend.load` takes them.
-_KERNELS = {
-    "^smm_general": "PPPPiiiiiii",
-    "^smm_transpose.*large": "PPPiiii",
-    "^smm_transpose": "PPiiii",
-    "^smm_norms": "PPPP",
-    **{f"^smm_{letter}_": f"PPPP{code}iii" for letter, code in zip("dszc", "dfDF", strict=True)},
-}
+_NUMBERS = dict(zip("dszc", DTYPES, strict=True))
+
+
+def declared_in(text, name):
+    """Return the arguments in a kernel's prototype."""
+    letter = re.match("smm_(.)_", name)
+    declare = Declarations(element=_NUMBERS[letter[1]] if letter else "float64")
+    declare.arguments(re.search(rf"\b{name}\(([^)]+)\)", text)[1])
+    return declare.declared
 
 
 def run(*command):
@@ -75,14 +79,14 @@ class Library:
         return lambda *arguments: getattr(self.binary, name)(*map(plain, arguments))
 
     def put(self, *arrays):
-        copies = [self.backend.upload(array.copy()) for array in arrays]
+        copies = [put(self.backend, array.copy()) for array in arrays]
         self.backend.synchronize()
         return copies
 
     def get(self, array, stream=None):
         """Wait for that stream alone, so that work on a wrong one may show."""
         assert self.smm_synchronize(stream) == 0
-        return self.backend.download(array)
+        return get(self.backend, array)
 
 
 class Launch(NamedTuple):
@@ -148,17 +152,25 @@ class EmulatedLibrary(Library):
         if self.launch_error:
             return self.launch_error
         allowed, name = self._allowed.get(name, 0), name.decode()
-        signature = next(codes for pattern, codes in _KERNELS.items() if re.search(pattern, name))
+        declared = declared_in(self._texts[name], name)
+        kinds = [kind for _, kind in declared.fields.values()]
+        values = [ctypes.string_at(pointers[i], kind.size) for i, kind in enumerate(kinds)]
         arguments = [
-            np.frombuffer(ctypes.string_at(pointers[i], np.dtype(code).itemsize), code).item()
-            for i, code in enumerate(signature)
+            np.frombuffer(value, kind.dtype if isinstance(kind, Number) else np.uintp).item()
+            for value, kind in zip(values, kinds, strict=True)
         ]
-        self.launches.append(Launch(name, stream, (blocks, threads, shared_bytes), arguments))
+        geometry = blocks, threads, shared_bytes
+        self.launches.append(Launch(name, stream, geometry, arguments))
         try:
+            assert shared_bytes <= max(allowed, 48 * 1024), f"{name} may not have {shared_bytes}"
             if self.runs_kernels:
-                function = self.backend.load(Source(name, self._texts[name]), signature, allowed)
-                with self.backend.queue(None) as queue:
-                    queue.launch(function, blocks, threads, shared_bytes, *arguments)
+                source = Source(name, self._texts[name], declared, threads, allowed)
+                module = self.backend.load_module(self.backend.compiler.build(source.text))
+                function, warp = (
+                    self.backend.find_function(module, source),
+                    self.backend.target.warp,
+                )
+                run_kernel(name, function, values, *geometry, warp, self.backend.seed)
         except Exception as fault:  # It cannot pass through C.
             print(fault)
             return 1
@@ -167,7 +179,7 @@ class EmulatedLibrary(Library):
     def _allocate(self, nbytes):
         if not self.has_memory or nbytes > 2**40:
             return None
-        array = self.backend.allocate((nbytes,), np.uint8)
+        array = self.backend.empty((nbytes,), np.uint8)
         self.memory[array.pointer] = array
         return array.pointer
 

@@ -6,22 +6,22 @@
 import copy
 import os
 import pickle
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from cases import assert_close
-from emulator import EmulatedBackend
+from emulator import EmulatedDevice
+from matrices import FEW, MANY, blocky, norms_of
 from mpi4py import MPI
-from test_block_matrices import FEW, MANY, blocky, norms_of
 
 import smm
 from smm import BlockMatrix
 from smm._devices import registry
-from smm._distributed import communicator as peers
-from smm._distributed import exchange, placing, product
-from smm._distributed import payloads as parcels
-from smm._sparse import elementwise as algebra
+from smm._distributed import communicator, exchange, payloads, placing, product
+from smm._matrix import products
+from smm._spgemm.product import Product
 from smm.distributed import DistributedMatrix, local_device
 
 COMM = MPI.COMM_WORLD
@@ -32,7 +32,7 @@ RAGGED = FEW * 3
 several = pytest.mark.skipif(COMM.size == 1, reason="needs several ranks")
 
 if KIND == "emulated":
-    registry._opened["cuda:0"] = EmulatedBackend()
+    registry._opened["cuda:0"] = EmulatedDevice()
     registry._cuda = lambda: SimpleNamespace(ordinal_of=lambda operand: 0, device_count=lambda: 1)
     registry._has_amd_driver = lambda: False
 
@@ -76,15 +76,15 @@ def assert_equals(matrix, expected, terms=1):
 @pytest.fixture
 def messages(monkeypatch):
     """All that this rank sends and receives."""
-    seen, buffer = [], peers._buffer
+    seen, buffer = [], communicator._buffer
     monkeypatch.setattr(
-        peers, "_buffer", lambda each, *rest: seen.append(each) or buffer(each, *rest)
+        communicator, "_buffer", lambda each, *rest: seen.append(each) or buffer(each, *rest)
     )
     return seen
 
 
 def received(call):
-    traffic = peers.peers_of(COMM).traffic
+    traffic = communicator.communicator_of(COMM).traffic
     before = traffic.received_bytes
     return call(), traffic.received_bytes - before
 
@@ -169,8 +169,8 @@ def test_a_filter_lets_nan_through():
 @pytest.mark.parametrize("device_buffers", ["0"] if KIND == "cuda" else ["0", "1"])
 def test_long_messages_go_in_pieces(monkeypatch, messages, device_buffers):
     monkeypatch.setenv("SMM_MPI_DEVICE_BUFFERS", device_buffers)
-    monkeypatch.setattr(parcels, "MESSAGE_BYTES", 200)
-    monkeypatch.setattr(parcels, "LEAST_LONE_BYTES", 4000)
+    monkeypatch.setattr(payloads, "MESSAGE_BYTES", 200)
+    monkeypatch.setattr(payloads, "LEAST_LONE_BYTES", 4000)
     a = blocky(RAGGED, RAGGED)
     A = spread(a, RAGGED)
     assert_equals(smm.matmul(A, A.T, eps=1e-20), a @ a.T, len(a))
@@ -197,17 +197,21 @@ def test_long_rows_travel_whole_and_short_ones_together(messages, size, alone):
 @pytest.mark.skipif(KIND != "emulated", reason="only the emulator's memory suits any MPI")
 @pytest.mark.parametrize("setting", ["", "1"])
 def test_device_buffers_are_used_only_if_mpi_takes_them(monkeypatch, setting):
-    A, transfer, kinds = spread(blocky(FEW, FEW, density=1), FEW), peers.Peers.transfer, set()
+    A, transfer, kinds = (
+        spread(blocky(FEW, FEW, density=1), FEW),
+        communicator.Communicator.transfer,
+        set(),
+    )
 
-    def watched(self, going, coming, *others):
+    def watched(self, going, coming, *others, **options):
         if going.array.dtype == A.dtype:
-            kinds.update(type(each.array).__name__ for each in (going, coming))
-        transfer(self, going, coming, *others)
+            kinds.update(each.array.on_device for each in (going, coming))
+        return transfer(self, going, coming, *others, **options)
 
     monkeypatch.setenv("SMM_MPI_DEVICE_BUFFERS", setting)
-    monkeypatch.setattr(peers.Peers, "transfer", watched)
+    monkeypatch.setattr(communicator.Communicator, "transfer", watched)
     A @ A
-    assert kinds == {"DeviceArray" if setting else "ndarray"}
+    assert kinds == {bool(setting)}
 
 
 def test_parts_may_hold_any_blocks_and_ranks_may_stay_empty():
@@ -243,25 +247,26 @@ def test_rows_are_shared_by_locality_and_by_work():
 
 
 @several
-def test_only_touched_rows_travel_and_inner_rows_do_not_wait(monkeypatch):
+def test_only_touched_rows_travel_and_interior_rows_do_not_wait(monkeypatch):
     count = 8 * COMM.size
     a, events = banded([5] * count, 1), []
     A = placed(a, [5] * count, in_order(count))
-    transfer, prepare = peers.Peers.transfer, algebra.prepare_product
+    transfer, multiply = communicator.Communicator.transfer, Product.__call__
 
-    def watched_transfer(*arguments):
+    def watched_transfer(*arguments, **options):
         events.append("posted")
-        transfer(*arguments)
-        events.append("arrived")
+        pending = ExitStack()
+        pending.callback(events.append, "arrived")
+        pending.push(transfer(*arguments, **options))
+        return pending
 
-    def watched_prepare(left, *others):
-        multiplier = prepare(left, *others)
-        rows = np.count_nonzero(np.diff(left.pattern.host_indptr))
-        return lambda *arguments: events.append(rows) or multiplier(*arguments)
+    def watched_multiply(self, queue, left, *others):
+        events.append(np.count_nonzero(np.diff(left.pattern.host_indptr)))
+        return multiply(self, queue, left, *others)
 
     with monkeypatch.context() as patch:
-        patch.setattr(peers.Peers, "transfer", watched_transfer)
-        patch.setattr(algebra, "prepare_product", watched_prepare)
+        patch.setattr(communicator.Communicator, "transfer", watched_transfer)
+        patch.setattr(Product, "__call__", watched_multiply)
         C, count = received(lambda: A @ A)
     sides = (RANK > 0) + (RANK < LAST)
     assert events[-4:] == ["posted", 8 - sides, "arrived", sides]
@@ -280,9 +285,9 @@ def test_blocks_that_a_filter_would_skip_stay_at_home():
 def test_ranks_take_the_gpus_of_their_node_in_turn_and_open_no_other(
     monkeypatch, platform, setting
 ):
-    opened = {"cpu": registry.named_backend("cpu")}
+    opened = {"cpu": registry.named_device("cpu")}
     module = SimpleNamespace(device_count=lambda: 3)
-    module.CudaBackend = module.HipBackend = lambda ordinal: SimpleNamespace(
+    module.CudaDevice = module.HipDevice = lambda ordinal: SimpleNamespace(
         name=f"{platform}:{ordinal}", compiler=None
     )
     monkeypatch.setattr(registry, "_opened", opened)
@@ -292,8 +297,11 @@ def test_ranks_take_the_gpus_of_their_node_in_turn_and_open_no_other(
     monkeypatch.setenv("SMM_DEVICE", setting)
     own = f"{platform}:{RANK % 3}"
     assert local_device() == own
-    assert placing.own_backend(peers.peers_of(COMM), platform).name == own
-    assert placing.own_backend(peers.peers_of(COMM), None, origin=f"{platform}:0").name == own
+    assert placing.own_device(communicator.communicator_of(COMM), platform).name == own
+    assert (
+        placing.own_device(communicator.communicator_of(COMM), None, origin=f"{platform}:0").name
+        == own
+    )
     assert set(opened) == {"cpu", own}
     monkeypatch.setenv("SMM_DEVICE", f"{platform}:2")
     assert local_device() == f"{platform}:2"
@@ -389,8 +397,8 @@ def test_ranks_that_fail_in_different_ways_raise_one_class():
         (product, "_requests"),
         (product, "_requested_blocks"),
         (exchange, "pattern_of"),
-        (algebra, "prepare_product"),
-        (algebra, "filtered"),
+        (Product, "__init__"),
+        (products, "filtered"),
     ],
 )
 def test_a_rank_that_runs_out_of_memory_at_any_step_stops_all(monkeypatch, module, name):

@@ -4,8 +4,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from matrices import MANY, blocky
 from scipy import sparse
-from test_block_matrices import MANY, blocky
 
 import smm
 from smm import BlockMatrix

@@ -6,48 +6,19 @@ import weakref
 
 import numpy as np
 import pytest
-from cases import assert_close, compiler_or_skip, random_array
-from emulator import EmulatedBackend
+from cases import assert_close, compiler_or_skip, get, put, random_array, seeded
+from emulator import EmulatedDevice
 from hypothesis import given
 from hypothesis import strategies as st
+from matrices import FEW, MANY, assert_equals, blocky, matrix, norms_of
 from scipy import sparse
-from test_properties import seeded
 
 import smm
 from smm import BlockMatrix
 from smm._core.checks import DTYPES
 from smm._devices import registry
 from smm._sparse import symbolic
-from smm._spgemm.blockwise import tasks as schedule
-
-FEW, MANY = [5, 13, 5, 5, 13], [1, 2, 3, 7, 9, 16, 17, 25, 40]
-
-
-def blocky(rows, columns, dtype="float64", density=0.5, seed=0, decades=0):
-    """Return a dense matrix in which some blocks are zero, and the others differ in scale."""
-    rng = np.random.default_rng(seed)
-    grid = len(rows), len(columns)
-    scales = (rng.random(grid) < density) * 10 ** -rng.uniform(0, decades, grid)
-    dense = random_array(rng, (sum(rows), sum(columns)), dtype)
-    return (dense * np.repeat(np.repeat(scales, rows, 0), columns, 1)).astype(dtype)
-
-
-def matrix(backend, rows, columns, *arguments, **options):
-    dense = blocky(rows, columns, *arguments, **options)
-    return BlockMatrix.from_dense(dense, rows, columns, device=backend.name), dense
-
-
-def norms_of(dense, rows, columns):
-    strips = np.split(dense, np.cumsum(rows)[:-1])
-    return np.array(
-        [[np.linalg.norm(b) for b in np.split(s, np.cumsum(columns)[:-1], 1)] for s in strips]
-    )
-
-
-def assert_equals(found, expected, terms=1):
-    assert found.shape == expected.shape
-    assert_close(found.to_dense(), expected, terms)
-
+from smm._spgemm.blockwise import tasks
 
 axes = st.one_of(
     st.just([]),
@@ -109,7 +80,7 @@ def test_any_conversion(backend, tmp_path, rows, columns, dtype, density, seed):
     for other in [
         BlockMatrix.from_blocks(*A.to_blocks(), device=backend.name),
         BlockMatrix.from_scipy(sparse.coo_array(a), rows, columns, device=backend.name),
-        BlockMatrix.from_dense(backend.upload(a), rows, columns, device=backend.name),
+        BlockMatrix.from_dense(put(backend, a), rows, columns, device=backend.name),
         BlockMatrix.load(tmp_path / "a", device=backend.name),
         A.to("cpu"),
         A.T.T,
@@ -190,8 +161,8 @@ def test_the_bits_depend_on_neither_batches_nor_threads(backend, monkeypatch):
     A, a = matrix(backend, sizes, sizes)
     whole = (A @ A).to_dense()
     assert_close(whole, a @ a, len(a))
-    for name in ("GPU_BATCH_PRODUCTS", "CPU_BATCH_PRODUCTS", "KEPT_PRODUCTS"):
-        monkeypatch.setattr(schedule, name, 300)
+    monkeypatch.setattr(backend.target.fitted, "batch_products", 300)
+    monkeypatch.setattr(tasks, "KEPT_PAIRS", 300)
     monkeypatch.setattr("smm._devices.parallel._WORK_PER_THREAD", 1)
     monkeypatch.setenv("SMM_NUM_THREADS", "3")
     assert (
@@ -203,20 +174,20 @@ def test_the_bits_depend_on_neither_batches_nor_threads(backend, monkeypatch):
 
 def test_more_batches_allocate_no_more_memory_in_all(cpu, monkeypatch):
     A, _ = matrix(cpu, [1] * 100, [1] * 100, density=0.1)
-    ordered, sizes = cpu.ordered, []
+    empty, sizes = cpu.empty, []
 
     def counted(shape, dtype):
-        sizes.append((array := ordered(shape, dtype)).nbytes)
+        sizes.append((array := empty(shape, dtype)).nbytes)
         return array
 
     def allocated(batch_products):
-        monkeypatch.setattr(schedule, "CPU_BATCH_PRODUCTS", batch_products)
+        monkeypatch.setattr(cpu.target.fitted, "batch_products", batch_products)
         sizes.clear()
         A @ A
         return sum(sizes)
 
     A @ A  # Fills what A keeps.
-    monkeypatch.setattr(cpu, "ordered", counted)
+    monkeypatch.setattr(cpu, "empty", counted)
     assert allocated(1) == allocated(2**20) > 0
 
 
@@ -280,16 +251,16 @@ def test_trace_and_gershgorin_where_the_diagonal_crosses_blocks(backend, dtype):
 def test_a_product_with_a_dense_array_is_where_that_array_is(backend, shape):
     A, a = matrix(backend, MANY, FEW)
     dense = random_array(np.random.default_rng(0), (41, *shape), "float64")
-    on_host, on_device = A @ np.asfortranarray(dense), A @ backend.upload(dense)
-    assert (type(on_host), type(on_device)) == (np.ndarray, type(backend.upload(dense)))
-    for found in (on_host, backend.download(on_device)):
+    on_host, on_device = A @ np.asfortranarray(dense), A @ put(backend, dense)
+    assert (type(on_host), type(on_device)) == (np.ndarray, type(put(backend, dense)))
+    for found in (on_host, get(backend, on_device)):
         assert_close(found, a @ dense, 41)
 
 
 def test_blocks_may_come_in_any_order_and_are_copied(backend):
     data = np.arange(9.0)
     A = BlockMatrix.from_blocks(
-        [1, 2], [2, 1], [0, 2, 4], [1, 0, 1, 0], backend.upload(data), device=backend.name
+        [1, 2], [2, 1], [0, 2, 4], [1, 0, 1, 0], put(backend, data), device=backend.name
     )
     data[:] = A.to_blocks()[4][:] = A.block(0, 0)[:] = -1
     assert A.to_dense().tolist() == [[1, 2, 0], [5, 6, 3], [7, 8, 4]]
@@ -392,11 +363,11 @@ def test_a_wrong_call_names_its_cause(call, kind, message):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "gfx90a"])
 def test_other_architectures_are_right_on_the_emulator_and_compile(arch, monkeypatch):
-    backend, sources = EmulatedBackend(arch, seed=1), set()
+    backend, sources = EmulatedDevice(arch, seed=1), set()
     load = backend.load
     monkeypatch.setitem(registry._opened, "cuda:0", backend)
     backend.name = "cuda:0"
-    backend.load = lambda source, *rest: sources.add(source.text) or load(source, *rest)
+    backend.load = lambda source: sources.add(source.text) or load(source)
     for dtype, sizes in (("float64", FEW), ("complex64", [3, 40])):
         A, a = matrix(backend, sizes, sizes, dtype, 0.8)
         assert_equals(smm.matmul(A, A.H, eps=1e-20) + A, a @ a.conj().T + a, 43)
@@ -430,19 +401,16 @@ def test_a_matrix_does_not_keep_a_chain_of_transposes(cpu):
 
 
 def test_long_stretches_of_empty_rows_cost_no_launches(backend, monkeypatch):
-    monkeypatch.setattr(symbolic, "_MOST_MASK_WORDS", {False: 1, True: 1})
+    monkeypatch.setattr(backend.target.fitted, "most_mask_words", 1)
     monkeypatch.setattr(symbolic, "_LEAST_BATCH_ROWS", 3)
     a, b = np.zeros((2, 200, 200))
     a[np.ix_([5, 7, 8, 199], [0, 8, 90])], b[np.ix_([0, 90], [3, 199])] = 2, 3
     A, B = (BlockMatrix.from_dense(each, [1] * 200, device=backend.name) for each in (a, b))
-    launched, run = [], symbolic.Teams.run
-
-    def counted(teams, template, *arguments, **switches):
-        launched.append(template)
-        run(teams, template, *arguments, **switches)
-
-    monkeypatch.setattr(symbolic.Teams, "run", counted)
+    launched, load = [], backend.load
+    monkeypatch.setattr(
+        backend, "load", lambda source: launched.append(source.name) or load(source)
+    )
     assert_equals(A @ B, a @ b)
-    assert launched.count("marks") == 2 * 3
+    assert launched.count("smm_spgemm_mark_products") == 2 * 3
     assert_equals((A + B).filter(2.5), b)
     assert_equals(A - B, a - b)

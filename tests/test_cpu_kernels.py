@@ -18,13 +18,14 @@ from cases import (
 )
 
 from smm._codegen.compilers import CCompiler
-from smm._codegen.rendering import render_kernel
 from smm._codegen.targets import cpu_target, gpu_target
 from smm._core.checks import DTYPES
-from smm._devices.cpu import CpuBackend
-from smm._stacks.kernels.family import Kernel, UnfitError
+from smm._core.errors import UnfitError
+from smm._devices.cpu import CpuDevice
+from smm._stacks.kernels.family import Kernel, render_kernel
 from smm._stacks.kernels.loops import Loops
 from smm._stacks.kernels.vector import Vector
+from smm._stacks.launch import bind
 from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
 from smm._stacks.runs import Runs
 
@@ -38,7 +39,7 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 
 @pytest.fixture(scope="module")
 def backend():
-    return CpuBackend()
+    return CpuDevice()
 
 
 def check_guarded(backend, kernel, check=check, **options):
@@ -96,7 +97,7 @@ def test_a_block_one_above_the_limits_of_the_first_guess(backend, family):
     limits = Vector.guesses(make_problem((200, 200, 200)), backend.target)[0]
     problem = make_problem((limits.tile + 1, limits.tile + 1, limits.depth + 1))
     kernel = first_guess(family, problem, backend.target)
-    assert kernel.layout.tiles > 1
+    assert kernel.config.cache_tiles > 1
     check_guarded(backend, kernel, runs=(1, 2), beta=0.5)
 
 
@@ -107,8 +108,8 @@ def test_a_block_one_above_the_limits_of_the_first_guess(backend, family):
 def test_tiles_that_overlap_update_each_element_once(backend, dtype, ops, pack):
     problem = make_problem((65, 65, 65), dtype, *ops)
     kernel = first_guess(Vector, problem, backend.target, vectors=1, tile=64, depth=64, pack=pack)
-    assert kernel.layout.tiles == 4
-    assert bool(kernel.layout.packed_a_stride) == pack
+    assert kernel.config.cache_tiles == 4
+    assert bool(kernel.config.packed_a_stride) == pack
     check_guarded(backend, kernel, runs=(1, 3), beta=0.5)
 
 
@@ -142,7 +143,9 @@ def test_a_long_run_gives_the_same_bits_on_any_number_of_threads(
     problem, runs = make_problem(triplet), (3, 1500, 1, 400)
     kernel = first_guess(family, problem, backend.target)
     a, b, c, stack = make_case(problem, runs)
-    assert backend.bind(kernel, Runs(stack))._segments.slots > 4, "the runs were not split"
+    assert bind(backend, kernel, Runs(stack))._slots > 4 * kernel.config.cache_tiles, (
+        "the runs were not split"
+    )
 
     results = []
     for threads in (1, 2, 3, 8):
@@ -158,7 +161,7 @@ def test_a_long_run_gives_the_same_bits_on_any_number_of_threads(
 def test_kernels_for_other_vector_widths(backend, target, dtype, ops):
     """The compiler splits vectors that are too wide, so each of these runs on any processor."""
     kernel = first_guess(Vector, make_problem((4, 13, 3), dtype, *ops), target)
-    assert kernel.layout.vector_bytes == target.vector_bytes
+    assert kernel.config.vector_bytes == target.vector_bytes
     check_guarded(backend, kernel)
 
 

@@ -7,12 +7,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import RUNS, assert_close, make_case, reference
+from cases import RUNS, assert_close, get, make_case, reference
 from programs import run
 
 import smm
 from smm._core.checks import DTYPES
-from smm._devices.parallel import zeros
 from smm._stacks.problem import make_problem
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
@@ -160,7 +159,7 @@ def test_pycuda_streams_and_the_special_handles(cuda, kind):
     with cuda.current():
         product, stream = Product(cuda.upload), driver.Stream(1) if kind == "pycuda" else kind
         product.plan(product.a, product.b, product.c, beta=2, stream=stream)
-        product.check(cuda.download(product.c, stream), beta=2)
+        product.check(get(cuda, product.c, stream), beta=2)
         smm.synchronize()
         del stream
 
@@ -223,11 +222,12 @@ def test_an_array_lives_until_its_launch_has_finished(torch, tensors):
 
 
 def test_a_later_download_waits_for_the_launches_before_it(cuda, torch):
-    array, ones = zeros(cuda, (8,), np.float64), cuda.upload(np.ones(8))
-    smm.synchronize()
-    torch.cuda._sleep(A_LONG_WHILE)
-    cuda.copy(array, ones)
-    assert cuda.download_later(array)().tolist() == [1] * 8
+    with cuda.queue() as queue:
+        array, ones = queue.zeros(8, np.float64), cuda.upload(np.ones(8))
+        smm.synchronize()
+        torch.cuda._sleep(A_LONG_WHILE)
+        queue.copy(array, ones)
+        assert queue.download_later(array)().tolist() == [1] * 8
 
 
 def test_plans_give_their_device_memory_back(cuda):
@@ -287,7 +287,7 @@ def test_running_out_of_device_memory_is_an_smm_error_and_not_the_end(cuda):
         smm.pack(column, (1, 8192))
     assert isinstance(caught.value, smm.SmmError)
     product = Product(cuda.upload)
-    product.check(cuda.download(product.plan(product.a, product.b, product.c)))
+    product.check(get(cuda, product.plan(product.a, product.b, product.c)))
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
@@ -361,10 +361,10 @@ def test_pycuda_programs_keep_their_context(module, said):
 def test_an_unusable_gpu_gets_one_warning_with_the_remedy():
     program = """
         import warnings
-        from smm._devices.registry import default_backend
+        from smm._devices.registry import default_device
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            print(default_backend().name, default_backend().name, *(w.message for w in caught))
+            print(default_device().name, default_device().name, *(w.message for w in caught))
     """
     output = run(program, SMM_NVCC="no-such-nvcc")
     assert output.startswith("cpu cpu using the CPU")

@@ -1,8 +1,10 @@
 """`smm.dbcsr.process` works in place on flat buffers of column-major blocks."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from cases import assert_close, make_dbcsr_case
+from cases import assert_close, get, make_dbcsr_case, put
 
 import smm
 from smm._core.checks import DTYPES
@@ -14,27 +16,27 @@ TRIPLET = 5, 7, 3
 @pytest.mark.parametrize("side", ["host", "device", "trusted"])
 def test_offsets_need_not_be_multiples_of_the_block_size(backend, dtype, side):
     a, b, c, stack, expected = make_dbcsr_case(TRIPLET, dtype)
-    a, b, c = map(backend.upload, (a, b, c))
-    stack = stack.tolist() if side == "host" else backend.upload(stack)
+    a, b, c = map(partial(put, backend), (a, b, c))
+    stack = stack.tolist() if side == "host" else put(backend, stack)
     assert smm.dbcsr.process(stack, a, b, c, *TRIPLET, check=side != "trusted") is c
-    assert_close(backend.download(c), expected, 60)
+    assert_close(get(backend, c), expected, 60)
 
 
 def test_large_blocks(backend):
     a, b, c, stack, expected = make_dbcsr_case((96, 81, 33), "float64", (1, 2))
-    found = smm.dbcsr.process(stack, *map(backend.upload, (a, b, c)), 96, 81, 33)
-    assert_close(backend.download(found), expected, 66)
+    found = smm.dbcsr.process(stack, *map(partial(put, backend), (a, b, c)), 96, 81, 33)
+    assert_close(get(backend, found), expected, 66)
 
 
 def test_blocks_of_c_may_overlap(backend):
-    ones, stack = backend.upload(np.ones(35)), [(1, 1, 1), (1, 1, 2)] * 3000
-    found = smm.dbcsr.process(stack, ones, ones, backend.upload(np.zeros(36)), *TRIPLET)
-    assert backend.download(found).tolist() == [9000, *[18000] * 34, 9000]
+    ones, stack = put(backend, np.ones(35)), [(1, 1, 1), (1, 1, 2)] * 3000
+    found = smm.dbcsr.process(stack, ones, ones, put(backend, np.zeros(36)), *TRIPLET)
+    assert get(backend, found).tolist() == [9000, *[18000] * 34, 9000]
 
 
 def test_an_empty_stack_changes_nothing(backend):
-    a, b, c = (backend.upload(np.ones(size)) for size in (0, 0, 4))
-    assert backend.download(smm.dbcsr.process([], a, b, c, *TRIPLET)).tolist() == [1] * 4
+    a, b, c = (put(backend, np.ones(size)) for size in (0, 0, 4))
+    assert get(backend, smm.dbcsr.process([], a, b, c, *TRIPLET)).tolist() == [1] * 4
 
 
 @pytest.mark.parametrize("on_device", [False, True])
@@ -43,10 +45,10 @@ def test_an_empty_stack_changes_nothing(backend):
 def test_an_offset_one_beyond_a_buffer_is_refused(backend, on_device, column, beyond):
     a, b, c, stack, _ = make_dbcsr_case(TRIPLET, "float64")
     stack[4, column] = 0 if beyond == "start" else stack[:, column].max() + 1
-    arrays = [backend.upload(x.copy()) for x in (a, b, c)]
+    arrays = [put(backend, x.copy()) for x in (a, b, c)]
     with pytest.raises(IndexError, match=rf"stack\[4, {column}\] is .*one-based"):
-        smm.dbcsr.process(backend.upload(stack) if on_device else stack, *arrays, *TRIPLET)
-    np.testing.assert_array_equal(backend.download(arrays[2]), c)
+        smm.dbcsr.process(put(backend, stack) if on_device else stack, *arrays, *TRIPLET)
+    np.testing.assert_array_equal(get(backend, arrays[2]), c)
 
 
 def test_wrong_forms_are_refused(emulated):

@@ -114,8 +114,8 @@ def test_the_timer_notices_a_wrong_rank():
     setup = """
 from smm._distributed import product
 from smm import distributed
-distributed.multiply = lambda peers, a, b, owners, alpha, *rest: product.multiply(
-    peers, a, b, owners, alpha + 1e-6 * peers.rank, *rest
+distributed.multiply_rows = lambda ranks, owners, queue, a, b, alpha, *rest: product.multiply_rows(
+    ranks, owners, queue, a, b, alpha + 1e-6 * ranks.rank, *rest
 )"""
     lines, _ = timer(2, "--rows 30", setup, status=1)
     assert lines[-2].startswith("ERROR solid max_error")

@@ -59,7 +59,6 @@ def imported_parts(path):
                     yield part
 
 
-@pytest.mark.xfail(reason="the devices still hold the stack product", strict=True)
 def test_imports_point_the_way_that_the_architecture_page_says():
     table = (ROOT / "docs" / "architecture.md").read_text().partition("\n## ")[0]
     cells = " ".join(re.findall(r"^\| (`[^|]+)", table, re.MULTILINE))

@@ -1,27 +1,28 @@
 """The emulator notices faulty kernels, and its tensor cores are laid out as a card's are."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from cases import check, first_guess, make_case, multiply
-from emulator import PRIMITIVES, EmulatedBackend, KernelFault
+from cases import check, first_guess, get, make_case, multiply, raw_source
+from emulator import PRIMITIVES, EmulatedDevice, KernelFault
 
-from smm._codegen.rendering import Source, render_kernel
 from smm._stacks.kernels.direct import Direct
+from smm._stacks.kernels.family import render_kernel
 from smm._stacks.kernels.staged import Staged
 from smm._stacks.problem import make_problem
 
 
-class PlantingBackend(EmulatedBackend):
+class PlantingDevice(EmulatedDevice):
     """Changes a piece of text in each kernel that it loads."""
 
     def __init__(self, right, wrong):
         super().__init__(seed=1)
         self._right, self._wrong = right, wrong
 
-    def load(self, source, signature, shared_bytes=0):
+    def load(self, source):
         assert self._right in PRIMITIVES.sub("", source.text), "the template has changed"
-        planted = Source(source.name, source.text.replace(self._right, self._wrong))
-        return super().load(planted, signature, shared_bytes)
+        return super().load(replace(source, text=source.text.replace(self._right, self._wrong)))
 
 
 def sample_kernel(family, target):
@@ -32,7 +33,7 @@ def sample_kernel(family, target):
 
 
 def check_planted(family, right, wrong):
-    backend = PlantingBackend(right, wrong)
+    backend = PlantingDevice(right, wrong)
     check(backend, sample_kernel(family, backend.target), runs=(1, 2, 40), beta=0.5)
 
 
@@ -44,8 +45,8 @@ def test_the_samples_pass_with_nothing_planted(family):
 WRONG_ANSWERS = {
     "wrong index": (Direct, "return row * K + k;", "return k * M + row;"),
     "last entry dropped": (Direct, "index < end; index +=", "index < end - 1; index +="),
-    "scratch never written": (Staged, "mine[parked(lane, i, j, cell)] = sums[i][j][cell];", ""),
-    "shared memory never written": (Direct, "if (slice > 0)\n", "if (slice > 1)\n"),
+    "scratch never written": (Staged, "mine[parked(lane, i, j, e)] = accumulators[i][j][e];", ""),
+    "shared memory never written": (Direct, "if (split > 0)\n", "if (split > 1)\n"),
 }
 
 
@@ -61,12 +62,17 @@ REPORTS = {
     "write past c": (Direct, "if (exists) *to", "*to", "write .* outside every array"),
     "ring too long": (Staged, "STAGES = 3", "STAGES = 4", "outside shared memory"),
     "misaligned copy": (Staged, "my_line * Panel::PITCH + my_x", "1 + my_x", "misaligned"),
-    "no wait": (Staged, "await_copies<STAGES - 2>();", "", "not awaited"),
+    "no wait": (Staged, "wait_copies<STAGES - 2>();", "", "not awaited"),
     "wait too short": (Staged, "<STAGES - 2>", "<STAGES - 1>", "not awaited"),
     "no barrier for copies": (Staged, "sync_block();", "", "not awaited|race"),
-    "no barrier for slices": (Direct, "sync_block();", "", "race"),
-    "barrier in one warp": (Direct, "sync_block();", "if (!slice) sync_block();", "deadlock"),
-    "mma in some lanes": (Staged, "multiply(sums, f)", "if (lane) multiply(sums, f)", "diverges"),
+    "no barrier for split-K": (Direct, "sync_block();", "", "race"),
+    "barrier in one warp": (Direct, "sync_block();", "if (!split) sync_block();", "deadlock"),
+    "mma in some lanes": (
+        Staged,
+        "multiply(accumulators, f)",
+        "if (lane) multiply(accumulators, f)",
+        "diverges",
+    ),
     "other arguments": (Direct, "int tasks)", "long long tasks)", "signature"),
     "launch bounds": (Direct, "bounds__(THREADS)", "bounds__(THREADS / 2)", "launch bounds"),
 }
@@ -81,14 +87,14 @@ def test_a_planted_fault_is_reported_and_the_emulator_works_afterwards(fault):
 
 
 def test_a_pair_must_be_aligned_as_a_whole():
-    backend = PlantingBackend("settled(a +", "settled((element*)((char*)a + 8) +")
+    backend = PlantingDevice("settled(a +", "settled((element*)((char*)a + 8) +")
     kernel = first_guess(Direct, make_problem((5, 5, 5), "complex128"), backend.target)
     with pytest.raises(KernelFault, match="16 bytes is misaligned"):
         check(backend, kernel)
 
 
 def test_the_seed_changes_the_order_of_atomic_adds():
-    backends = [EmulatedBackend(seed=seed) for seed in (1, 1, 2)]
+    backends = [EmulatedDevice(seed=seed) for seed in (1, 1, 2)]
     problem = make_problem((5, 5, 5), deterministic=False)
     kernel, case = first_guess(Direct, problem, backends[0].target), make_case(problem, (200,))
     first, again, other = (multiply(backend, kernel, *case).tobytes() for backend in backends)
@@ -96,17 +102,16 @@ def test_the_seed_changes_the_order_of_atomic_adds():
 
 
 def test_memory_is_valid_only_while_its_array_lives():
-    backend = EmulatedBackend()
-    array = backend.allocate((4,), np.float64)
-    assert np.isnan(backend.download(array)).all()
-    pointer = array.pointer
-    del array
-    with backend.queue(None) as queue, pytest.raises(KernelFault, match="outside every array"):
-        queue.clear(pointer, 8)
+    backend = EmulatedDevice()
+    array = backend.empty((4,), np.float64)
+    assert np.isnan(get(backend, array)).all()
+    array.owner = None
+    with backend.queue() as queue, pytest.raises(KernelFault, match="outside every array"):
+        queue.clear(array)
 
 
 PROBE = """
-extern "C" __global__ void probe(double* registers) {
+extern "C" __global__ void probe(ARGUMENTS) {
   double* mine = registers + 9 * threadIdx.x;
   mma_8x8x4(mine[3], mine[4], mine[0], mine[2]);
   if_paired(mma_16x8x4(mine[5], mine[6], mine[7], mine[8], mine[0], mine[1], mine[2]));
@@ -120,11 +125,13 @@ def run_probe(backend, registers):
     kernel = first_guess(Direct, make_problem((8, 8, 4)), target)
     primitives = PRIMITIVES.search(render_kernel(kernel).text)[0]
     paired = f"#define if_paired(call) {'call' if target.capability >= 90 else ''}"
-    function = backend.load(Source("probe", f"{primitives}\n{paired}\n{PROBE}"), "P")
+    source = raw_source(
+        "probe", "double* registers", f"{primitives}\n{paired}\n{PROBE}", target.warp
+    )
     on_device = backend.upload(registers)
-    with backend.queue(None) as queue:
-        queue.launch(function, 1, target.warp, 0, on_device.pointer)
-    return backend.download(on_device)
+    with backend.queue() as queue:
+        queue.launch(source, 1, registers=on_device)
+    return get(backend, on_device)
 
 
 @pytest.fixture
@@ -136,7 +143,7 @@ def registers():
 def test_mma_has_the_layout_that_the_ptx_manual_gives(registers):
     upper, lower, b_transposed = (registers[:, column].reshape(8, 4) for column in range(3))
     products = [(a @ b_transposed.T).reshape(32, 2) for a in (upper, upper, lower)]
-    found = run_probe(EmulatedBackend("sm_90"), registers)
+    found = run_probe(EmulatedDevice("sm_90"), registers)
     np.testing.assert_array_equal(found[:, 3:], registers[:, 3:] + np.hstack(products))
 
 
@@ -144,5 +151,5 @@ def test_mma_has_the_layout_that_the_ptx_manual_gives(registers):
 def test_mma_has_the_layout_of_a_real_card(cuda, registers):
     if not cuda.target.has_tensor_cores:
         pytest.skip(f"{cuda.target.arch} has no float64 tensor cores")
-    emulated = run_probe(EmulatedBackend(cuda.target.arch), registers)
+    emulated = run_probe(EmulatedDevice(cuda.target.arch), registers)
     np.testing.assert_array_equal(run_probe(cuda, registers), emulated)

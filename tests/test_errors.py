@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from cases import get, put, view
 
 import smm
 from smm._core.limits import MAX_ENTRIES
@@ -82,8 +83,8 @@ def test_a_wrong_argument_is_named_and_c_is_unchanged(changes, kind, message):
 
 @pytest.mark.parametrize("name", ["a", "b"])
 def test_c_may_not_overlap_an_input(backend, name):
-    buffer = backend.upload(np.ones(16))
-    other, first, last = (backend.view(buffer, start, (1, 2, 2)) for start in (0, 8, 11))
+    buffer = put(backend, np.ones(16))
+    other, first, last = (view(buffer, start, (1, 2, 2)) for start in (0, 8, 11))
     with pytest.raises(ValueError, match=f"c shares memory with {name}"):
         smm.multiply_stack(**{"a": other, "b": other, name: first}, c=last, stack=[(0, 0, 0)])
 
@@ -119,7 +120,7 @@ def test_the_array_interface_is_honoured(emulated):
             smm.multiply_stack(a, b, Foreign(c, **changes), [(0, 0, 0)])
     # The stride of an axis of length one means nothing.
     smm.multiply_stack(a, b, Foreign(c, strides=(0, 16, 8)), [(0, 0, 0)])
-    assert (emulated.download(c) == 3).all()
+    assert (get(emulated, c) == 3).all()
 
 
 def test_a_plan_refuses_other_shapes_and_dtypes():

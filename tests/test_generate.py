@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import smm
 from smm._codegen.compilers import CCompiler, Nvcc, find_target
 from smm._core.errors import CompileError
 
-SAMPLES = Path(__file__).parents[1] / "generated" / "samples"
+ROOT = Path(__file__).parents[1]
 
 
 def manifest(folder):
@@ -69,20 +71,26 @@ def test_only_an_nvcc_that_knows_jump_tables_is_asked_for_them(monkeypatch, rele
     assert ("--jump-table-density=0" in Nvcc("sm_90").identity) == has_it
 
 
-def test_the_samples_are_what_smm_generates_today(command, tmp_path):
-    """To renew them, run these arguments with --out generated/samples/TARGET."""
-    for arguments in [
-        "23x23x23 64x64x64 --target cuda",
-        "23x23x23 --target hip",
-        "23x23x23 --target c --arch x86-64-v3",
-    ]:
-        target = arguments.partition("--target ")[2].split()[0]
-        assert command("generate", f"{arguments} --out {target}")[0] == 0
-        fresh, kept = (
-            {path.name: path.read_text() for path in (root / target).iterdir()}
-            for root in (tmp_path, SAMPLES)
-        )
-        assert fresh == kept, arguments
+def test_the_samples_are_what_smm_generates_today(tmp_path):
+    """To renew them, run tools/samples.py."""
+    subprocess.run([sys.executable, ROOT / "tools" / "samples.py", tmp_path], check=True)
+    fresh, kept = (
+        {str(path.relative_to(root)): path.read_text() for path in root.glob("*/*")}
+        for root in (tmp_path, ROOT / "generated" / "samples")
+    )
+    assert fresh == kept
+    kernels = manifest(tmp_path / "cuda")["kernels"]
+    kinds = {(kernel["parameters"]["family"], kernel["schedule"]) for kernel in kernels}
+    assert kinds == {("direct", "deterministic"), ("direct", "atomic"), ("staged", "deterministic")}
+
+
+def test_no_line_of_a_template_passes_120_columns():
+    lines = (
+        (path, line)
+        for path in ROOT.glob("templates/*/**/*.j2")
+        for line in path.read_text().splitlines()
+    )
+    assert [path.name for path, line in lines if len(line) > 120] == []
 
 
 def test_the_manifest_lists_the_kernels_of_every_run_and_replaces_no_other_file(command, tmp_path):

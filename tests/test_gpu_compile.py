@@ -2,19 +2,29 @@
 
 import dataclasses
 import itertools
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from cases import compiler_or_skip, first_guess
 
+import smm
+from smm._bench.inputs.files import read_triplets
+from smm._codegen.compilers import compile_file
 from smm._codegen.engines import usable_engines
-from smm._codegen.rendering import number_settings, render, render_kernel
+from smm._codegen.rendering import render
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
+from smm._spgemm.blockwise.kernels import Sizes, gpu_block_kernel
+from smm._spgemm.tiled.kernel import tile_config, tile_kernel
 from smm._stacks.kernels.direct import Direct
-from smm._stacks.kernels.family import Kernel
+from smm._stacks.kernels.family import Kernel, render_kernel
 from smm._stacks.kernels.naive import Naive
 from smm._stacks.kernels.staged import Staged
 from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
+from smm._stacks.scaling import scaling_kernel
+from smm._stacks.sources import choose_offline
 
 TARGETS = [
     *(gpu_target("cuda", arch) for arch in ("sm_75", "sm_80", "sm_90")),
@@ -42,25 +52,60 @@ def sample_kernels(target):
     ]
     for problem in [*problems, dbcsr_problem(TRIPLET, "float64")]:
         # The schedules share out the engines between them.
-        engine = usable_engines(problem, target)[0 if problem.deterministic else -1].name
+        engine = usable_engines(problem.numpy_dtype, target)[
+            0 if problem.deterministic else -1
+        ].name
         for kernel in (
             first_guess(Direct, problem, target, engine=engine, batch=2),
             first_guess(Staged, problem, target, engine=engine, rows=32, columns=16),
         ):
             yield kernel
-            if target.gains_from_hints and problem.deterministic:
+            if target.fitted.most_hinted_entries and problem.deterministic:
                 yield dataclasses.replace(kernel, hinted=True)
         if not problem.deterministic:
             yield Kernel(problem, target, *Naive.guesses(problem, target))
 
 
 def helper_sources(target):
-    yield render("gate", "smm_gate", target)
+    yield render("common/gate", "smm_gate", target)
     for dtype in DTYPES:
-        yield render("scale", f"smm_scale_{dtype}", target, **number_settings(dtype))
+        yield scaling_kernel(target, np.dtype(dtype))
 
 
 def test_every_kind_of_kernel_compiles(compiler, target):
     sources = [*map(render_kernel, sample_kernels(target)), *helper_sources(target)]
     binary = compiler.compile("\n".join(source.text for source in sources))
     assert not [source.name for source in sources if source.name.encode() not in binary]
+
+
+SM_90 = gpu_target("cuda", "sm_90")
+
+
+def compile_without_spills(sources):
+    compiler_or_skip(SM_90)
+    flags = "-cubin -arch=sm_90 --jump-table-density=0 -Xptxas --warn-on-spills,--warning-as-error"
+    text = "\n".join(source.text for source in sources)
+    return compile_file(["nvcc", *flags.split()], text, "kernel.cu", "")
+
+
+@pytest.mark.parametrize("deterministic", [True, False], ids=["deterministic", "atomic"])
+def test_the_headline_kernels_spill_nothing_on_an_h100(deterministic):
+    triplets = read_triplets(Path(__file__).parents[1] / "tools" / "headline.txt")
+    problems = (make_problem(triplet, deterministic=deterministic) for triplet in triplets)
+    kernels = (choose_offline(problem, SM_90).kernel for problem in problems)
+    assert compile_without_spills(map(render_kernel, kernels))
+
+
+def test_nor_do_the_kernels_of_real_block_matrices():
+    dtype, sizes = np.dtype("float64"), (Sizes(5, 5), Sizes(13, 13), Sizes(23, 23))
+    inner = (SimpleNamespace(mean_size=each, distinct=[each]) for each in (4, 6, 20, 23))
+    tiled = [tile_kernel(tile_config(SM_90, dtype, each)) for each in inner]
+    blockwise = [gpu_block_kernel(SM_90, dtype, rows, sizes, Sizes(5, 23))[1] for rows in sizes]
+    assert compile_without_spills(tiled + blockwise)
+
+
+def test_a_spill_would_be_noticed():
+    source = render_kernel(first_guess(Direct, make_problem((32, 32, 32)), SM_90))
+    starved = source.text.replace("bounds__(THREADS)", "bounds__(1024)")
+    with pytest.raises(smm.CompileError, match="spill"):
+        compile_without_spills([dataclasses.replace(source, text=starved)])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import mmap
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,16 +13,17 @@ from cases import (
     assert_close,
     call,
     check,
+    check_all,
     check_dbcsr,
     first_guess,
     make_case,
     multiply,
     one_element_in,
+    put,
     reference,
 )
-from emulator import EmulatedBackend
+from emulator import EmulatedDevice
 
-from smm._codegen.rendering import render_kernel
 from smm._codegen.targets import gpu_target
 from smm._core.arrays import operand
 from smm._core.checks import DTYPES
@@ -29,6 +31,7 @@ from smm._stacks.kernels.direct import Direct
 from smm._stacks.kernels.family import Kernel
 from smm._stacks.kernels.naive import Naive
 from smm._stacks.kernels.staged import Staged
+from smm._stacks.launch import bind
 from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
 from smm._stacks.runs import Runs
 
@@ -90,26 +93,20 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request):
     if request.param == "emulated":
-        return EmulatedBackend("sm_90", seed=1)
+        return EmulatedDevice("sm_90", seed=1)
     card = request.getfixturevalue("cuda")
     if not card.target.has_fast_float64 or not card.target.has_tensor_cores:
         pytest.skip("needs a card with float64 tensor cores")
     return card
 
 
-def check_all(backend, kernels, **options):
-    backend.compiler.build_ahead([render_kernel(kernel).text for kernel in kernels])
-    for kernel in kernels:
-        check(backend, kernel, **options)
-
-
 @each_dtype
 @pytest.mark.parametrize("engine", ["mma", "fma"])
-def test_a_tile_leaves_through_an_outbox_at_every_alignment(backend, engine, dtype):
+def test_a_tile_leaves_through_a_staging_buffer_at_every_alignment(backend, engine, dtype):
     variant = Variant(Direct, engine, deterministic=False)
     kernel = variant.kernel(backend, (17, 9, 3), dtype, rows=16, columns=16, chunk=5)
-    if backend.target.has_bulk_copies:
-        assert kernel.layout.outbox_bytes
+    if backend.target.has_tma:
+        assert kernel.config.staging_bytes
     check(backend, kernel, runs=(1, 2, 1, 1, 7, 1, 1, 3))
 
 
@@ -148,7 +145,7 @@ def test_ragged_and_large_blocks(backend, triplet):
 def test_a_block_that_is_cut_along_every_dimension(backend, variant, ops):
     warps = {"warps_down": 2, "warps_across": 2} if variant.family is Staged else {}
     kernel = variant.kernel(backend, (35, 34, 18), ops=ops, rows=8, columns=8, depth=8, **warps)
-    assert kernel.layout.thread_blocks(tasks=1) > 4
+    assert kernel.config.thread_blocks(tasks=1) > 4
     check(backend, kernel, runs=(1, 2, 9), beta=0.5)
 
 
@@ -156,7 +153,7 @@ def test_a_block_that_is_cut_along_every_dimension(backend, variant, ops):
 @pytest.mark.parametrize("deterministic", [True, False], ids=["deterministic", "atomic"])
 @pytest.mark.parametrize("arch", ["sm_80", "sm_75", "gfx906"])
 def test_other_architectures(arch, deterministic, family):
-    backend = EmulatedBackend(arch, seed=1)
+    backend = EmulatedDevice(arch, seed=1)
     problems = [
         make_problem((23, 23, 23), "float64", deterministic=deterministic),
         make_problem((13, 18, 9), "complex64", "C", "T", deterministic),
@@ -195,28 +192,28 @@ def test_dbcsr_offsets_name_column_major_blocks_anywhere(backend, variant, tripl
 
 @each(TILED)
 def test_a_task_with_more_entries_than_a_warp_has_lanes(variant):
-    backend, runs = EmulatedBackend(seed=1), (*RUNS, 160)
+    backend, runs = EmulatedDevice(seed=1), (*RUNS, 160)
     kernel = variant.kernel(backend, (5, 5, 5), chunk=40)
-    entries = kernel.parameters.task_entries(kernel.layout, sum(runs), backend.multiprocessors)
-    assert entries > kernel.layout.slices * backend.target.warp
+    entries = kernel.parameters.task_entries(kernel.config, sum(runs), backend.multiprocessors)
+    assert entries > kernel.config.split_k * backend.target.warp
     check(backend, kernel, runs)
 
 
 @each_deterministic_variant
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
 def test_a_long_run_gives_the_same_bits_in_any_order_and_on_every_call(variant, dtype):
-    backend = EmulatedBackend(multiprocessors=1000)
+    backend = EmulatedDevice(multiprocessors=1000)
     kernel = variant.kernel(backend, (5, 5, 5), dtype)
-    # On so large a card a task has one entry for each slice, so these runs have so many parts.
+    # On so large a card a task has one entry for each warp, so these runs have so many parts.
     parts = FAN_IN**2 + FAN_IN + 1, 1, FAN_IN, FAN_IN + 1, 2
-    runs = [count * kernel.layout.slices for count in parts]
-    assert kernel.parameters.task_entries(kernel.layout, sum(runs), 1000) == kernel.layout.slices
+    runs = [count * kernel.config.split_k for count in parts]
+    assert kernel.parameters.task_entries(kernel.config, sum(runs), 1000) == kernel.config.split_k
 
     a, b, c, stack = make_case(kernel.problem, runs)
-    product, results = backend.bind(kernel, Runs(stack)), []
+    product, results = bind(backend, kernel, Runs(stack)), []
     for seed in range(3):
         backend.seed = seed
-        results.append(call(backend, product, *map(backend.upload, (a, b, c)), 2, 0.5))
+        results.append(call(backend, product, *map(partial(put, backend), (a, b, c)), 2, 0.5))
     assert len({result.tobytes() for result in results}) == 1
     assert_close(results[0], reference(kernel.problem, a, b, c, stack, 2, 0.5), max(runs) * 5)
 
@@ -240,7 +237,7 @@ def test_infinity_and_nan_stay_in_their_row_and_column(backend, variant, poison,
 
 @each_variant
 def test_blocks_beyond_element_2_to_the_31(variant):
-    backend = EmulatedBackend()
+    backend = EmulatedDevice()
     kernel, last = variant.kernel(backend, (5, 5, 5), "float32"), 2**31 // 25 + 1
     a, b, c, _ = make_case(kernel.problem, RUNS)
     try:
@@ -252,9 +249,9 @@ def test_blocks_beyond_element_2_to_the_31(variant):
     blocks[last:] = a[0], b[0], c[0]
 
     whole = operand("blocks", backend.adopt(blocks))
-    product = backend.bind(kernel, Runs(np.array([(last, last + 1, last + 2)], np.int32)))
+    product = bind(backend, kernel, Runs(np.array([(last, last + 1, last + 2)], np.int32)))
     with backend.queue(None, whole) as queue:
-        product(whole, whole, whole, 1, 1, queue)
+        product(queue, whole, whole, whole, 1, 1)
     assert_close(blocks[-1], c[0] + a[0] @ b[0], 5)
 
 
@@ -271,7 +268,7 @@ def test_in_allocations_of_their_own_for_compute_sanitizer(cuda, variant):
         variant.kernel(cuda, (47, 37, 21), "float32", "TT"),
         variant.kernel(cuda, (18, 16, 40), "complex128", "NC"),
     ]
-    if variant.engine and cuda.target.gains_from_hints:
+    if variant.engine and cuda.target.fitted.most_hinted_entries:
         kernels.append(dataclasses.replace(kernels[1], hinted=True))
     with cuda.current():
         check_all(cuda, kernels, runs=(*[1] * 600, 3, 40), beta=0.5, place=gpuarray.to_gpu)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cases import assert_close, call, check, first_guess, make_case, multiply, reference
-from emulator import EmulatedBackend
+from emulator import EmulatedDevice
 from emulator.compiler import runtime
 
 import smm
@@ -14,6 +14,7 @@ from smm._stacks import hints
 from smm._stacks.kernels.direct import Direct
 from smm._stacks.kernels.naive import Naive
 from smm._stacks.kernels.staged import Staged
+from smm._stacks.launch import bind
 from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
 from smm._stacks.runs import Runs
 
@@ -36,7 +37,7 @@ def marks_of(a, b, cache_blocks, order=None):
     """Return which a and which b of one run are marked."""
     entries = one_run(a, b)
     order = np.asarray(range(len(a)) if order is None else order, np.int32)
-    marked = hints.with_marks(entries, order, PROBLEM, cache_blocks * BLOCK_BYTES)
+    marked = hints.with_marks(entries, order, PROBLEM, cache_blocks * BLOCK_BYTES / 4)
     assert (entries >= 0).all(), "the stack itself was changed"
     np.testing.assert_array_equal(marked & [0x7FFFFFFF, 0x7FFFFFFF, -1], entries)
     return (marked[:, :2] < 0).T
@@ -82,7 +83,7 @@ def test_the_kept_blocks_take_a_quarter_of_the_cache_on_average():
     entry, problem = np.arange(400), make_problem((64, 16, 16))
     a, b = entry // 20 * 10 + entry % 10, entry // 40 * 20 + entry % 20
     for kib, kept in [(150, [0, 0]), (170, [200, 0]), (230, [200, 0]), (250, [200, 200])]:
-        marked = hints.with_marks(one_run(a, b), entry.astype(np.int32), problem, kib * 1024)
+        marked = hints.with_marks(one_run(a, b), entry.astype(np.int32), problem, kib * 1024 / 4)
         assert (marked[:, :2] >= 0).sum(axis=0).tolist() == kept, kib
 
 
@@ -124,7 +125,7 @@ def test_hints_are_given_only_where_they_can_gain(changes, expected):
 def backend(request, monkeypatch):
     """A GPU whose cache holds only a few blocks."""
     backend = request.getfixturevalue(request.param)
-    if not backend.target.gains_from_hints:
+    if not backend.target.fitted.most_hinted_entries:
         pytest.skip("needs a card whose kernels give hints")
     assert request.param == "emulated" or backend.cache_bytes > 2**20
     monkeypatch.setattr(backend, "cache_bytes", 32 * 1024)
@@ -196,7 +197,7 @@ def test_the_tuner_gives_hints_only_if_a_plan_would(
 ):
     monkeypatch.setattr(emulated, "cache_bytes", 8 * 1024)
     monkeypatch.setattr(emulated, "launched", [])
-    monkeypatch.setattr("smm._autotune.search._MOST_ROUNDS", 1)
+    monkeypatch.setattr("smm._autotune.search._MOST_GENERATIONS", 1)
     arguments = f"12x12x12 --atomic --layout {layout} --entries 20 --device cuda"
     assert command("tune", arguments)[0] == 0
     assert {name.endswith("_hinted") for name in emulated.launched} == {expected}
@@ -212,7 +213,7 @@ def test_a_mark_reaches_the_loads_of_its_own_block(emulated, monkeypatch, family
     monkeypatch.setattr(hints, "with_marks", lambda entries, *_: entries | signs)
     shapes = kernel.problem.array_shapes((far + 1, far + 1, 1))
     a, b, c = (emulated.upload(np.zeros(shape, dtype)) for shape in shapes)
-    call(emulated, emulated.bind(kernel, Runs(stack)), a, b, c)
+    call(emulated, bind(emulated, kernel, Runs(stack)), a, b, c)
     for column, array in enumerate((a, b)):
         addresses = [array.owner[index].ctypes.data for index in stack[:, column]]
         found = [runtime().emulator_evicted_first(address) for address in addresses]
@@ -229,21 +230,21 @@ def test_a_mark_reaches_the_loads_of_its_own_block(emulated, monkeypatch, family
 )
 def test_the_order_of_reading_follows_the_launch(monkeypatch, deterministic, changes, expected):
     """The emulator runs one thread block at a time."""
-    backend, orders = EmulatedBackend(), []
+    backend, orders = EmulatedDevice(), []
     monkeypatch.setattr(
         hints, "with_marks", lambda entries, order, *_: orders.append(order) or entries
     )
     problem = make_problem((5, 5, 5), deterministic=deterministic)
     stack = one_run(np.arange(12), np.arange(12))
     stack[:, 2] = np.repeat([0, 1, 2], [2, 6, 4])
-    backend.bind(hinted(Direct, problem, backend.target, chunk=3, **changes), Runs(stack))
+    bind(backend, hinted(Direct, problem, backend.target, chunk=3, **changes), Runs(stack))
     assert orders[0].tolist() == expected
 
 
 @pytest.mark.gpu
 def test_a_kernel_whose_copies_ptxas_would_spoil(cuda):
     """See `shared_address` in dialect.j2."""
-    if not cuda.target.gains_from_hints:
+    if not cuda.target.fitted.most_hinted_entries:
         pytest.skip("needs a card whose kernels give hints")
     problem = make_problem((26, 64, 46), deterministic=False)
     tiling = {"rows": 40, "columns": 24, "warps_down": 1, "warps_across": 3}

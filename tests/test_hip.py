@@ -4,20 +4,31 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import RUNS, assert_close, compiler_or_skip, make_case, make_dbcsr_case, reference
+from cases import (
+    RUNS,
+    assert_close,
+    compiler_or_skip,
+    get,
+    make_case,
+    make_dbcsr_case,
+    put,
+    reference,
+)
 from emulator import hip_runtime
+from matrices import assert_equals, matrix
 from programs import run
-from test_block_matrices import assert_equals, matrix
 
 import smm
+from smm._core.arrays import Array
 from smm._core.checks import DTYPES
 from smm._devices import registry
-from smm._devices.gpu import DeviceArray
 from smm._stacks.problem import make_problem
 
 PROBLEM, LONG_RUNS = make_problem((13, 5, 9)), (*RUNS, 100)
@@ -27,16 +38,14 @@ QUICK = "--device hip --repeat 1"
 @pytest.fixture(params=["stand_in", pytest.param("hip", marks=pytest.mark.hip)])
 def amd(request):
     request.getfixturevalue(request.param)
-    return registry.named_backend("hip")
+    return registry.named_device("hip")
 
 
 @pytest.fixture
 def assert_hiprtc_compiles(amd, monkeypatch):
     """The stand-in runs host code, so this shows the kernels that a test has loaded to hiprtc."""
     sources, load = set(), amd.load
-    monkeypatch.setattr(
-        amd, "load", lambda source, *rest: sources.add(source) or load(source, *rest)
-    )
+    monkeypatch.setattr(amd, "load", lambda source: sources.add(source) or load(source))
 
     def check():
         binary = compiler_or_skip(amd.target).compile("\n".join(each.text for each in sources))
@@ -85,7 +94,7 @@ def test_device_arrays_are_used_where_they_are(amd):
     plan = smm.plan_stack(a, b, c, entries)
     assert (plan.info.device, plan.info.source) == ("hip:0", "predicted")
     assert plan(a, b, c, beta=0) is c
-    assert_close(amd.download(c), reference(PROBLEM, *host, stack, 1, 0, named_only=False), 900)
+    assert_close(get(amd, c), reference(PROBLEM, *host, stack, 1, 0, named_only=False), 900)
 
 
 def test_dbcsr_and_packing(amd, assert_hiprtc_compiles):
@@ -94,12 +103,12 @@ def test_dbcsr_and_packing(amd, assert_hiprtc_compiles):
     smm.dbcsr.process(stack, a, b, c, 5, 7, 3)
     smm.dbcsr.transpose([0], c, 5, 7)
     expected[:35] = expected[:35].reshape(7, 5).T.ravel()
-    assert_close(amd.download(c), expected, 51)
+    assert_close(get(amd, c), expected, 51)
 
     whole = np.arange(20 * 30, dtype=np.int32).reshape(20, 30)
     tiles = smm.pack(amd.upload(whole), (8, 8))
-    np.testing.assert_array_equal(amd.download(tiles), smm.pack(whole, (8, 8)))
-    np.testing.assert_array_equal(amd.download(smm.unpack(tiles, whole.shape)), whole)
+    np.testing.assert_array_equal(get(amd, tiles), smm.pack(whole, (8, 8)))
+    np.testing.assert_array_equal(get(amd, smm.unpack(tiles, whole.shape)), whole)
     assert_hiprtc_compiles()
 
 
@@ -108,7 +117,7 @@ def test_block_matrices(amd, assert_hiprtc_compiles):
     A, a = matrix(amd, sizes, sizes, density=0.7)
     assert A.device == "hip:0"
     assert_equals(smm.matmul(A, A.T, eps=1e-20) - A, a @ a.T - a, 46)
-    assert_close(amd.download(A @ amd.upload(a)), a @ a, 46)
+    assert_close(get(amd, A @ amd.upload(a)), a @ a, 46)
     assert_hiprtc_compiles()
 
 
@@ -123,12 +132,12 @@ def test_work_is_ordered_with_a_stream_at_both_ends(amd, named, hurried):
     if named:
         plan(a, b, c, stream=stream)
     else:
-        plan(DeviceArray(a, a.pointer, a.shape, a.dtype, stream), b, c)
+        plan(replace(a, stream=stream), b, c)
     del plan
     start_copy(result, c, stream)
     for each in (None, stream) if hurried == "default" else (stream,):
         call("hipStreamSynchronize", each)
-    assert_close(amd.download(result), reference(PROBLEM, *host, stack), 900)
+    assert_close(get(amd, result), reference(PROBLEM, *host, stack), 900)
 
 
 def test_many_threads_at_once(amd):
@@ -138,7 +147,7 @@ def test_many_threads_at_once(amd):
 
 def test_running_out_of_memory_is_an_smm_error_and_not_the_end(amd):
     with pytest.raises(MemoryError, match="out of memory") as caught:
-        amd.allocate((2**45,), np.uint8)
+        amd.empty((2**45,), np.uint8)
     assert isinstance(caught.value, smm.SmmError)
     assert call("hipGetLastError") is None
     check_product()
@@ -146,7 +155,7 @@ def test_running_out_of_memory_is_an_smm_error_and_not_the_end(amd):
 
 def test_memory_that_hip_does_not_know_is_refused(amd):
     a, b, c, stack = make_case(PROBLEM, RUNS)
-    impostor = DeviceArray(a, a.ctypes.data, a.shape, a.dtype)
+    impostor = Array(a, a.ctypes.data, a.shape, a.dtype, a.nbytes)
     with pytest.raises(ValueError, match="a points to memory that HIP does not know"):
         smm.multiply_stack(impostor, amd.upload(b), amd.upload(c), stack)
 
@@ -205,7 +214,7 @@ def test_an_array_on_an_amd_gpu_does_not_pass_for_one_on_cuda(stand_in, monkeypa
         raise smm.DeviceError("no NVIDIA driver")
 
     monkeypatch.setattr(registry, "_cuda", no_cuda)
-    dense = registry.named_backend("hip:1").upload(np.eye(2))
+    dense = registry.named_device("hip:1").upload(np.eye(2))
     assert smm.BlockMatrix.from_dense(dense, [2], device="hip").device == "hip:1"
     with pytest.raises(smm.DeviceError, match="no NVIDIA driver"):
         smm.BlockMatrix.from_dense(dense, [2], device="cuda")
@@ -215,7 +224,7 @@ def test_a_second_gpu_leaves_the_threads_own_current(stand_in):
     check_product(device="hip:1")
     assert stand_in.device == 0
     *host, stack = make_case(PROBLEM, RUNS)
-    first, second = registry.named_backend("hip:0"), registry.named_backend("hip:1")
+    first, second = registry.named_device("hip:0"), registry.named_device("hip:1")
     a, b, c = map(second.upload, host)
     assert smm.plan_stack(a, b, c, stack).info.device == "hip:1"
     with pytest.raises(ValueError, match="b is on hip:0, but the work runs on hip:1"):
@@ -237,35 +246,35 @@ def test_an_unknown_architecture_and_a_missing_gpu_are_refused(stand_in, device,
 @pytest.mark.parametrize("kind", [hip_runtime.HOST, hip_runtime.MANAGED])
 def test_memory_that_may_drop_atomic_adds_is_refused(stand_in, kind):
     *host, stack = make_case(PROBLEM, RUNS)
-    a, b, c = map(registry.named_backend("hip").upload, host)
-    c = DeviceArray(None, stand_in.new_memory(host[2].nbytes, kind), c.shape, c.dtype)
+    a, b, c = map(registry.named_device("hip").upload, host)
+    c = replace(c, pointer=stand_in.new_memory(c.nbytes, kind))
     with pytest.raises(ValueError, match="c is in managed, page-locked or fine-grained memory"):
         smm.multiply_stack(a, b, c, stack)
 
 
 def test_a_dead_stream_and_a_capture_are_refused_before_c_changes(stand_in):
-    backend, (*host, stack) = registry.named_backend("hip"), make_case(PROBLEM, RUNS)
-    (a, b, c), stream = map(backend.upload, host), new_stream()
+    backend, (*host, stack) = registry.named_device("hip"), make_case(PROBLEM, RUNS)
+    (a, b, c), stream = map(partial(put, backend), host), new_stream()
     stand_in.stream(stream).is_capturing = True
     with pytest.raises(ValueError, match="captured into a graph"):
         smm.multiply_stack(a, b, c, stack, stream=stream)
     with pytest.raises(smm.DeviceError, match="pass a live stream"):
         smm.multiply_stack(a, b, c, stack, stream=4096)
-    np.testing.assert_array_equal(backend.download(c), host[2])
+    np.testing.assert_array_equal(get(backend, c), host[2])
 
 
 def test_dropped_memory_is_reused_and_given_back(stand_in):
-    backend = registry.named_backend("hip")
+    backend = registry.named_device("hip")
     check_product()
     mallocs = stand_in.mallocs
     check_product()
     assert stand_in.mallocs == mallocs
 
     quarter = stand_in.capacity // 4
-    idle = backend.allocate((quarter,), np.uint8).pointer
+    idle = backend.empty((quarter,), np.uint8).pointer
     smm.synchronize()
     assert idle in stand_in.allocations
-    large = backend.allocate((3 * quarter + 1,), np.uint8).pointer  # Only fits in place of `idle`.
+    large = backend.empty((3 * quarter + 1,), np.uint8).pointer  # Only fits in place of `idle`.
     smm.synchronize()
     assert not {idle, large} & stand_in.allocations.keys()
 
@@ -275,8 +284,8 @@ def test_beside_an_nvidia_gpu_each_array_finds_its_own(stand_in, _emulator, monk
     monkeypatch.setattr(registry, "_cuda", lambda: SimpleNamespace(ordinal_of=lambda operand: 0))
     monkeypatch.setitem(registry._opened, "cuda:0", _emulator)
     *host, stack = make_case(PROBLEM, RUNS)
-    for backend in (registry.named_backend("hip"), _emulator):
-        assert smm.plan_stack(*map(backend.upload, host), stack).info.device == backend.name
+    for backend in (registry.named_device("hip"), _emulator):
+        assert smm.plan_stack(*map(partial(put, backend), host), stack).info.device == backend.name
 
 
 @pytest.mark.parametrize(

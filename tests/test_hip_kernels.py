@@ -5,18 +5,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import AWKWARD_TRIPLETS, check, check_dbcsr, compiler_or_skip, first_guess
-from emulator import PRIMITIVES, EmulatedBackend
-from test_gpu_kernels import check_all
+from cases import (
+    AWKWARD_TRIPLETS,
+    check,
+    check_all,
+    check_dbcsr,
+    compiler_or_skip,
+    first_guess,
+    get,
+    raw_source,
+)
+from emulator import PRIMITIVES, EmulatedDevice
 
-from smm._bench.ceilings import gpu_peak_kernel
-from smm._codegen.rendering import Source, render_kernel
+from smm._bench.ceilings import peak_kernel
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
 from smm._spgemm.blockwise.kernels import Sizes, gpu_block_kernel
 from smm._stacks.kernels.catalogue import all_guesses, by_rule
 from smm._stacks.kernels.direct import Direct
-from smm._stacks.kernels.family import Kernel
+from smm._stacks.kernels.family import Kernel, render_kernel
 from smm._stacks.kernels.staged import Staged
 from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
 
@@ -32,7 +39,7 @@ each_engine = pytest.mark.parametrize("engine", list(OPCODES))
 @pytest.fixture(params=["emulated", pytest.param("hip", marks=pytest.mark.hip)])
 def backend(request):
     if request.param == "emulated":
-        return EmulatedBackend("gfx90a", seed=1)
+        return EmulatedDevice("gfx90a", seed=1)
     card = request.getfixturevalue("hip")
     if not card.target.has_matrix_cores:
         pytest.skip("needs a card with float64 matrix cores")
@@ -81,7 +88,7 @@ def test_no_parameter_changes_the_answer(backend, family):
 
 
 PROBE = """
-extern "C" __global__ void probe(double* registers) {
+extern "C" __global__ void probe(ARGUMENTS) {
   double* mine = registers + 6 * threadIdx.x;
   %s, mine[0], mine[1]);
 }
@@ -93,11 +100,11 @@ def run_probe(backend, engine, call):
     registers = np.random.default_rng(0).integers(-1000, 1000, (64, 6)).astype(np.float64)
     kernel = kernel_on(backend, Direct, engine, make_problem((8, 8, 4)))
     primitives = PRIMITIVES.search(render_kernel(kernel).text)[0]
-    function = backend.load(Source("probe", primitives + PROBE % call), "P")
+    source = raw_source("probe", "double* registers", primitives + PROBE % call, threads=64)
     on_device = backend.upload(registers)
-    with backend.queue(None) as queue:
-        queue.launch(function, 1, 64, 0, on_device.pointer)
-    return registers[:, 0], registers[:, 1], (backend.download(on_device) - registers)[:, 2:]
+    with backend.queue() as queue:
+        queue.launch(source, 1, registers=on_device)
+    return registers[:, 0], registers[:, 1], (get(backend, on_device) - registers)[:, 2:]
 
 
 def test_16x16x4_has_the_layout_that_amd_documents(backend):
@@ -142,8 +149,9 @@ def test_headline_kernels_use_the_matrix_cores_and_spill_nothing(arch, determini
 @pytest.mark.parametrize("arch", ARCHS)
 def test_so_do_the_kernels_for_block_matrices_and_for_the_peak_rate(arch):
     target, sizes = gpu_target("hip", arch), (Sizes(5, 5), Sizes(13, 13), Sizes(23, 23))
-    blocks = gpu_block_kernel(target, "float64", sizes[-1], sizes, Sizes(5, 23))
-    for _, source in (blocks, gpu_peak_kernel(target, is_double=True)):
+    dtype = np.dtype("float64")
+    _, blocks = gpu_block_kernel(target, dtype, sizes[-1], sizes, Sizes(5, 23))
+    for source in (blocks, peak_kernel(target, dtype)[0]):
         binary = compiler_or_skip(target).compile(source.text)
         assert "mfma" in engines_in(binary)
         assert not spills_in(binary)
@@ -163,4 +171,4 @@ def test_guesses_leave_room_for_a_second_thread_block_on_a_compute_unit(dtype):
     target = gpu_target("hip", "gfx90a")
     for triplet in (*HEADLINE, *AWKWARD_TRIPLETS):
         for kernel in all_guesses(make_problem(triplet, dtype), target):
-            assert kernel.layout.shared_bytes <= 32 * 1024, kernel
+            assert kernel.config.shared_bytes <= 32 * 1024, kernel

@@ -17,14 +17,14 @@ from cases import (
     make_dbcsr_case,
     random_array,
 )
-from emulator import EmulatedBackend
+from emulator import EmulatedDevice
 from libraries import EmulatedLibrary, Library, build, run, write_project
 
 from smm._codegen.compilers import find_target
 from smm._core.checks import DTYPES
 from smm._core.integers import ceil_div
 from smm._devices import registry
-from smm._library.kernels import GpuHelpers, general_kernels
+from smm._library.kernels import general_kernels, helper_kernels
 from smm._stacks.problem import Triplet, dbcsr_problem
 from smm._stacks.sources import choose_offline
 
@@ -78,7 +78,7 @@ def built(project):
 
 @pytest.fixture(scope="module")
 def on_c(built):
-    return Library(built("c") / "libsmm.so", registry.named_backend("cpu"))
+    return Library(built("c") / "libsmm.so", registry.named_device("cpu"))
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def on_emulator(_emulator, project):
 
 @pytest.fixture(scope="module")
 def on_hip_emulator(_emulator, project):
-    return EmulatedLibrary(project("hip"), EmulatedBackend("gfx90a"))
+    return EmulatedLibrary(project("hip"), EmulatedDevice("gfx90a"))
 
 
 @pytest.fixture(params=["c", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -315,16 +315,19 @@ def test_a_failure_of_the_gpu_is_a_status(on_emulator, monkeypatch):
 def test_kernels_are_launched_as_python_launches_them(on_emulator, monkeypatch, triplet):
     problem = dbcsr_problem(Triplet(*triplet), "float64")
     kernel, multiprocessors = choose_offline(problem, find_target("cuda")).kernel, 132
-    layout, anywhere = kernel.layout, 256
+    config, anywhere = kernel.config, 256
     monkeypatch.setattr(on_emulator, "runs_kernels", False)
     monkeypatch.setattr(on_emulator.hooks, "multiprocessors", multiprocessors)
     for count in np.geomspace(1, 10**9, 300).astype(int).tolist():
         assert on_emulator.smm_multiply(0, *triplet, *[anywhere] * 4, count, None) == 0
-        chunk = layout.fill_waves(
-            count, kernel.parameters.task_entries(layout, count, multiprocessors), multiprocessors
+        chunk = config.fill_waves(
+            count,
+            kernel.parameters.task_entries(config, count, multiprocessors),
+            multiprocessors,
+            kernel.target,
         )
         tasks, launch = ceil_div(count, chunk), on_emulator.launches[-1]
-        assert launch.geometry == (layout.thread_blocks(tasks), layout.threads, layout.shared_bytes)
+        assert launch.geometry == (config.thread_blocks(tasks), config.threads, config.shared_bytes)
         assert launch.arguments[-3:] == [count, min(chunk, count), tasks]
 
 
@@ -346,7 +349,7 @@ def test_the_hip_library_on_the_emulator(on_hip_emulator):
     [("cuda", "sm_75", ("float64", "complex64")), ("hip", "gfx906", ("float32", "complex128"))],
 )
 def test_general_kernels_without_tensor_or_matrix_cores(_emulator, project, target, arch, dtypes):
-    library = EmulatedLibrary(project(target, "--arch", arch), EmulatedBackend(arch))
+    library = EmulatedLibrary(project(target, "--arch", arch), EmulatedDevice(arch))
     check_every_size_of_tile(library, dtypes)
 
 
@@ -363,12 +366,12 @@ def test_hip_allocates_only_memory_that_takes_atomic_adds(on_hip_emulator, monke
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942"])
 def test_hiprtc_compiles_the_librarys_own_kernels(arch):
     target = find_target("hip", arch)
-    general, helpers = general_kernels(target), GpuHelpers(target)
-    texts = [*(text for _, text in general), *helpers.texts]
+    general, helpers = general_kernels(target), helper_kernels(target)
+    texts = [*(text for _, text in general), *helpers.values()]
     # hiprtc takes no host code, and the last function of each text is that.
     device_code = "".join(text.rpartition('extern "C"')[0] for text in texts)
     binary = compiler_or_skip(target).compile(device_code)
-    names = [*(row.name for row, _ in general), *helpers.names]
+    names = [*(row.name for row, _ in general), *helpers]
     assert not [name for name in names if f"{name}.kd".encode() not in binary]
 
 

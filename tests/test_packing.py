@@ -8,15 +8,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import compiler_or_skip
+from cases import compiler_or_skip, get, put, view
 
 import smm
 from smm._bench import packing as timer
 from smm._bench.measuring import Method
 from smm._codegen.compilers import CCompiler, compile_file
 from smm._codegen.targets import gpu_target
-from smm._core.arrays import operand
-from smm._layout import packers
+from smm._core.arrays import look_at, operand
+from smm._layout.packing import move
 from smm._layout.patches import Tiling, packing_kernel
 
 VARIANTS = list(itertools.product((False, True), repeat=2))
@@ -44,8 +44,8 @@ def assert_same_bits(found, expected):
 
 def upload_from(backend, array, start):
     """Return the array on the device, `start` elements into a buffer that it ends."""
-    buffer = backend.upload(np.concatenate([np.ones(start, array.dtype), array.ravel()]))
-    return backend.view(buffer, start, array.shape)
+    buffer = put(backend, np.concatenate([np.ones(start, array.dtype), array.ravel()]))
+    return view(buffer, start, array.shape)
 
 
 def check_both_ways(backend, shape, tile, variant, dtype="float32", start=0):
@@ -53,9 +53,9 @@ def check_both_ways(backend, shape, tile, variant, dtype="float32", start=0):
     matrix = random_bits(shape, dtype)
     tiles = tiles_of(matrix, tile, *variant)
     packed = smm.pack(upload_from(backend, matrix, start), tile, **flags)
-    assert_same_bits(backend.download(packed), tiles)
+    assert_same_bits(get(backend, packed), tiles)
     unpacked = smm.unpack(upload_from(backend, tiles, start), shape, **flags)
-    assert_same_bits(backend.download(unpacked), matrix)
+    assert_same_bits(get(backend, unpacked), matrix)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -94,15 +94,15 @@ def test_an_empty_matrix_has_no_tiles(backend, shape):
 
 
 def test_the_padding_is_not_unpacked(backend):
-    tiles = backend.upload(np.arange(64, dtype=np.int32).reshape(1, 1, 8, 8))
-    assert backend.download(smm.unpack(tiles, (2, 2))).tolist() == [[0, 1], [8, 9]]
+    tiles = put(backend, np.arange(64, dtype=np.int32).reshape(1, 1, 8, 8))
+    assert get(backend, smm.unpack(tiles, (2, 2))).tolist() == [[0, 1], [8, 9]]
 
 
 def test_a_new_shape_of_matrix_needs_no_new_kernel(backend):
-    smm.pack(backend.upload(np.ones((8, 8), np.float32)), (8, 8))
-    before = packers.packer_for.cache_info().misses
-    smm.pack(backend.upload(np.ones((13, 21), np.int32)), (8, 8))
-    assert packers.packer_for.cache_info().misses == before
+    smm.pack(put(backend, np.ones((8, 8), np.float32)), (8, 8))
+    before = packing_kernel.cache_info().misses
+    smm.pack(put(backend, np.ones((13, 21), np.int32)), (8, 8))
+    assert packing_kernel.cache_info().misses == before
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -113,16 +113,16 @@ def test_large_results_on_several_threads(cpu, monkeypatch, variant):
 
 @pytest.mark.parametrize("unpacks", [False, True])
 def test_writes_past_the_cache_stay_inside_the_result(cpu, monkeypatch, unpacks):
-    monkeypatch.setattr(packers, "_LEAST_BYTES_PAST_CACHE", 0)
+    monkeypatch.setattr("smm._layout.packing._LEAST_BYTES_PAST_CACHE", 0)
     matrix = random_bits((21, 43), "float32")
     tiles = tiles_of(matrix, (8, 8), *BOTH)
     expected = matrix if unpacks else tiles
-    packer = packers.packer_for(cpu, Tiling(8, 8, 4, *BOTH), unpacks=unpacks)
     for start in range(16):
         buffer = np.ones(expected.size + 32, np.float32)
-        result = cpu.view(buffer, start, expected.shape)
+        result = view(buffer, start, expected.shape)
         sides = (result, tiles) if unpacks else (matrix, result)
-        packer(operand("matrix", sides[0]), operand("tiles", sides[1]), None)
+        with cpu.queue() as queue:
+            move(queue, Tiling(8, 8, 4, *BOTH), *map(look_at, sides), unpacks=unpacks)
         assert_same_bits(result, expected)
         assert (np.delete(buffer, np.s_[start : start + expected.size]) == 1).all()
 
@@ -139,9 +139,10 @@ def test_a_gpu_finds_rows_and_tiles_beyond_element_2_to_the_31(emulated, tmp_pat
     tiles = np.memmap(tmp_path / "tiles", np.int32, "w+", shape=(2, 2**25, 8, 8))
     matrix[:, :8] = random_bits((9, 8), "int32")
     sides = [operand("array", emulated.adopt(each)) for each in (matrix, tiles)]
-    with emulated.queue(None) as queue:
-        first = SimpleNamespace(launch=lambda kernel, _, *rest: queue.launch(kernel, 1, *rest))
-        packers.packer_for(emulated, Tiling(8, 8, 4), unpacks=False)(*sides, first)
+    with emulated.queue() as queue:
+        first = SimpleNamespace(device=emulated)
+        first.launch = lambda source, _, **arguments: queue.launch(source, 1, **arguments)
+        move(first, Tiling(8, 8, 4), *sides, unpacks=False)
     assert_same_bits(tiles[:, :1], tiles_of(matrix[:, :8], (8, 8), *PLAIN))
 
 
@@ -198,13 +199,13 @@ def test_the_kernels_compile_for_gpus(arch):
         packing_kernel(Tiling(8, 8, 4), target, unpacks=False),
         packing_kernel(Tiling(5, 300, 16, *BOTH), target, unpacks=True),
     )
-    assert compiler.compile("\n".join(kernel.source.text for kernel in kernels))
+    assert compiler.compile("\n".join(source.text for source, _ in kernels))
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_keeps_the_vector_accesses_whole():
-    kernel = packing_kernel(Tiling(8, 8, 4, *BOTH), gpu_target("cuda", "sm_90"), unpacks=True)
-    code = compile_file(["nvcc", "-ptx", "-arch=sm_90"], kernel.source.text, "kernel.cu", "")
+    source, _ = packing_kernel(Tiling(8, 8, 4, *BOTH), gpu_target("cuda", "sm_90"), unpacks=True)
+    code = compile_file(["nvcc", "-ptx", "-arch=sm_90"], source.text, "kernel.cu", "")
     assert b"ld.global.v4" in code
     assert b"st.global.v4" in code
 
@@ -213,8 +214,8 @@ def test_nvcc_keeps_the_vector_accesses_whole():
 @pytest.mark.parametrize("arch", ["x86-64", "haswell", "skylake-avx512"])
 def test_the_kernels_compile_for_each_vector_width(arch):
     compiler = CCompiler(arch)
-    kernel = packing_kernel(Tiling(16, 16, 4, *BOTH), compiler.target, unpacks=False)
-    assert compiler.compile(kernel.source.text)
+    source, _ = packing_kernel(Tiling(16, 16, 4, *BOTH), compiler.target, unpacks=False)
+    assert compiler.compile(source.text)
 
 
 @pytest.mark.parametrize("direction", ["pack", "unpack"])
@@ -232,9 +233,9 @@ def does_nothing(*arguments, **options):
     pass
 
 
-def swaps_two_elements(backend, tiling, matrix, tiles, *, unpacks):
-    smm._layout.packing.move(backend, tiling, matrix, tiles, unpacks=unpacks)
-    flat = tiles.array.reshape(-1)
+def swaps_two_elements(queue, tiling, matrix, tiles, *, unpacks):
+    move(queue, tiling, matrix, tiles, unpacks=unpacks)
+    flat = tiles.owner.reshape(-1)
     flat[[0, -1]] = flat[[-1, 0]]
 
 

@@ -48,7 +48,9 @@ def test_processes_share_a_cache_and_mend_it(device, tmp_path):
     program = f"check((5, 4, 3), device={device!r})"
     for process in [start(program, SMM_CACHE_DIR=tmp_path) for _ in range(16)]:
         finish(process)
-    (binary,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    binary, source = sorted(path for path in tmp_path.rglob("*") if path.is_file())
+    assert source.stem == binary.name
+    assert "smm_d_5x4x3" in source.read_text()
     size = binary.stat().st_size
     binary.write_bytes(binary.read_bytes()[: size // 2])
     run(program, SMM_CACHE_DIR=tmp_path)
@@ -142,13 +144,14 @@ def test_running_out_of_host_memory_is_an_smm_error_and_not_the_end():
 def test_a_hundred_thousand_calls_and_plans_leak_nothing(device):
     program = f"""
         import os
-        from smm._devices.registry import named_backend
+        from cases import get, put
+        from smm._devices.registry import named_device
         def footprint():
             smm.synchronize()
             with open("/proc/self/statm") as file:
                 return int(file.read().split()[1]) * 4096, len(os.listdir("/proc/self/fd"))
-        backend = named_backend({device!r})
-        a, b, c = (backend.upload(np.ones((2, 2, 2))) for _ in "abc")
+        backend = named_device({device!r})
+        a, b, c = (put(backend, np.ones((2, 2, 2))) for _ in "abc")
         stack = np.array([(0, 0, 0), (1, 1, 0), (0, 1, 1)])
         def work(count):
             for _ in range(count):
@@ -157,7 +160,7 @@ def test_a_hundred_thousand_calls_and_plans_leak_nothing(device):
         before = footprint()
         work(98_000)
         after = footprint()
-        print(backend.download(c)[1, 0, 0], after[0] - before[0] < 2**21, after[1] - before[1])
+        print(get(backend, c)[1, 0, 0], after[0] - before[0] < 2**21, after[1] - before[1])
     """
     assert run(program) == "200001.0 True 0\n"
 

@@ -4,8 +4,8 @@ import csv
 import io
 
 import numpy as np
-from cases import assert_close, random_array, reference
-from hypothesis import HealthCheck, given, settings
+from cases import assert_close, get, put, random_array, reference, seeded, view
+from hypothesis import given
 from hypothesis import strategies as st
 
 import smm
@@ -13,20 +13,6 @@ from smm._bench.inputs.files import read_cases, read_speeds, read_triplets
 from smm._core.checks import DTYPES
 from smm._stacks.problem import OPS, make_problem
 from smm._stacks.runs import Runs, longest_first
-
-
-def seeded(examples):
-    return settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=[
-            HealthCheck.function_scoped_fixture,
-            HealthCheck.differing_executors,
-        ],
-    )
-
 
 sizes = st.integers(1, 40)
 problems = st.builds(
@@ -52,15 +38,15 @@ def test_any_product_equals_numpys(backend, problem, stack, alpha, beta, offsets
     host = [random_array(rng, shape, problem.dtype) for shape in problem.array_shapes((4, 4, 4))]
     # Each array lies somewhere in a buffer of NaN, which must stay as it is and spread nowhere.
     buffers = [
-        backend.upload(np.pad(array.ravel(), (offset, 3), constant_values=np.nan))
+        put(backend, np.pad(array.ravel(), (offset, 3), constant_values=np.nan))
         for array, offset in zip(host, offsets, strict=True)
     ]
-    views = map(backend.view, buffers, offsets, (array.shape for array in host))
+    views = map(view, buffers, offsets, (array.shape for array in host))
     options = {"op_a": problem.op_a, "op_b": problem.op_b, "deterministic": problem.deterministic}
     smm.multiply_stack(*views, stack, alpha=alpha, beta=beta, **options)
     expected = reference(problem, *host, stack, alpha, beta, named_only=False)
     expected = np.pad(expected.ravel(), (offsets[2], 3), constant_values=np.nan)
-    assert_close(backend.download(buffers[2]), expected, len(stack) * problem.triplet.k)
+    assert_close(get(backend, buffers[2]), expected, len(stack) * problem.triplet.k)
 
 
 @seeded(60)

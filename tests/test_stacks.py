@@ -2,7 +2,16 @@
 
 import numpy as np
 import pytest
-from cases import AWKWARD_TRIPLETS, RUNS, assert_close, make_case, one_element_in, reference
+from cases import (
+    AWKWARD_TRIPLETS,
+    RUNS,
+    assert_close,
+    get,
+    make_case,
+    one_element_in,
+    put,
+    reference,
+)
 
 import smm
 from smm._core.checks import DTYPES
@@ -12,7 +21,7 @@ each_schedule = pytest.mark.parametrize("deterministic", [True, False], ids=["fi
 
 
 def uploaded(backend, *arrays):
-    return [backend.upload(array.copy()) for array in arrays]
+    return [put(backend, array.copy()) for array in arrays]
 
 
 def check(backend, problem, runs=RUNS, place=None, **factors):
@@ -21,7 +30,7 @@ def check(backend, problem, runs=RUNS, place=None, **factors):
     arrays = [place(x) for x in (a, b, c)] if place else uploaded(backend, a, b, c)
     options = {"op_a": problem.op_a, "op_b": problem.op_b, "deterministic": problem.deterministic}
     assert smm.multiply_stack(*arrays, stack, **factors, **options) is arrays[2]
-    assert_close(backend.download(arrays[2]), expected, max(runs) * problem.triplet.k)
+    assert_close(get(backend, arrays[2]), expected, max(runs) * problem.triplet.k)
 
 
 @each_schedule
@@ -41,7 +50,7 @@ def test_beta_applies_once_when_every_block_is_named(backend, deterministic):
     stack[0, 2], stack[1:5, 2] = 1, (0, 2, 3, 4)
     arrays = uploaded(backend, a, b, c)
     smm.multiply_stack(*arrays, stack, beta=3, deterministic=deterministic)
-    assert_close(backend.download(arrays[2]), reference(problem, a, b, c, stack, beta=3), 60)
+    assert_close(get(backend, arrays[2]), reference(problem, a, b, c, stack, beta=3), 60)
 
 
 @pytest.mark.parametrize("ops", ["NT", "TN", "CC", "TC"])
@@ -53,7 +62,7 @@ def test_conjugating_real_blocks_only_transposes(backend):
     problem = make_problem((5, 7, 3), op_a="T")
     a, b, c, stack = make_case(problem, RUNS)
     found = smm.multiply_stack(*uploaded(backend, a, b, c), stack, op_a="C")
-    assert_close(backend.download(found), reference(problem, a, b, c, stack), 60)
+    assert_close(get(backend, found), reference(problem, a, b, c, stack), 60)
 
 
 @pytest.mark.parametrize("triplet", [*AWKWARD_TRIPLETS, (8192, 1, 2), (1, 2, 8192)], ids=str)
@@ -72,9 +81,7 @@ def test_beta_zero_leaves_no_nan(backend, deterministic):
     a, b, c, _ = make_case(make_problem((5, 7, 3)), (3, 1))
     stack = [(0, 1, 0), (2, 2, 2), (1, 1, 0), (3, 0, 0)]
     arrays = uploaded(backend, a, b, c * np.nan)
-    found = backend.download(
-        smm.multiply_stack(*arrays, stack, beta=0, deterministic=deterministic)
-    )
+    found = get(backend, smm.multiply_stack(*arrays, stack, beta=0, deterministic=deterministic))
     expected = [a[0] @ b[1] + a[1] @ b[1] + a[3] @ b[0], np.zeros((5, 7)), a[2] @ b[2]]
     assert_close(found, expected, 9)
 
@@ -82,14 +89,14 @@ def test_beta_zero_leaves_no_nan(backend, deterministic):
 def test_alpha_zero_does_not_read_the_operands(backend):
     a, b, c, stack = make_case(make_problem((5, 7, 3)), RUNS)
     found = smm.multiply_stack(*uploaded(backend, a * np.nan, b, c), stack, alpha=0, beta=2)
-    np.testing.assert_array_equal(backend.download(found), 2 * c)
+    np.testing.assert_array_equal(get(backend, found), 2 * c)
 
 
 @pytest.mark.parametrize("stack", [[], np.empty((0, 3)), np.empty((0, 3), np.int64)], ids=repr)
 @pytest.mark.parametrize("blocks", [0, 2])
 def test_an_empty_stack_still_applies_beta(backend, stack, blocks):
     arrays = uploaded(backend, np.ones((0, 2, 3)), np.ones((0, 3, 4)), np.ones((blocks, 2, 4)))
-    found = backend.download(smm.multiply_stack(*arrays, stack, beta=3))
+    found = get(backend, smm.multiply_stack(*arrays, stack, beta=3))
     np.testing.assert_array_equal(found, np.full((blocks, 2, 4), 3.0))
 
 
@@ -119,7 +126,7 @@ def test_a_host_stack_may_have_any_integer_form(form):
 def test_the_stack_may_be_on_either_side_and_host_arrays_are_copied_on_request(backend):
     problem = make_problem((5, 7, 3))
     a, b, c, stack = make_case(problem, RUNS)
-    expected, on_device = reference(problem, a, b, c, stack), backend.upload(stack.astype(np.int64))
+    expected, on_device = reference(problem, a, b, c, stack), put(backend, stack.astype(np.int64))
     assert_close(smm.multiply_stack(a, b, c.copy(), on_device), expected, 60)
     assert smm.multiply_stack(a, b, c, on_device, device=backend.name) is c
     assert_close(c, expected, 60)
@@ -134,7 +141,7 @@ def test_a_plan_keeps_its_own_stack_and_serves_other_arrays(backend):
     stack[:] = 0
     for _ in range(2):
         found = plan(*uploaded(backend, 2 * a, b, -c), alpha=3, beta=2)
-        assert_close(backend.download(found), expected, 200)
+        assert_close(get(backend, found), expected, 200)
 
 
 def test_a_plan_says_where_it_runs(backend):
@@ -156,8 +163,8 @@ def test_the_deterministic_schedule_repeats_its_bits(backend):
     problem, runs = make_problem((5, 7, 3)), (3000, 1, 70)
     a, b, c, stack = make_case(problem, runs)
     results = [smm.multiply_stack(*uploaded(backend, a, b, c), stack) for _ in range(4)]
-    assert len({backend.download(each).tobytes() for each in results}) == 1
-    assert_close(backend.download(results[0]), reference(problem, a, b, c, stack), 9000)
+    assert len({get(backend, each).tobytes() for each in results}) == 1
+    assert_close(get(backend, results[0]), reference(problem, a, b, c, stack), 9000)
 
 
 def test_a_block_beyond_element_2_to_the_31_on_the_cpu():

@@ -1,30 +1,30 @@
 """Products in tiles agree with dense NumPy, and with the same products block by block."""
 
 import re
+import weakref
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import compiler_or_skip
-from emulator import EmulatedBackend, KernelFault
+from cases import compiler_or_skip, get, seeded
+from emulator import EmulatedDevice, KernelFault
 from hypothesis import given
 from hypothesis import strategies as st
-from test_block_matrices import assert_equals, blocky, matrix, norms_of
-from test_properties import seeded
+from matrices import assert_equals, blocky, matrix, norms_of
 
 import smm
 from smm import BlockMatrix
 from smm._bench.patterns import generate_pattern
-from smm._codegen.rendering import Source
+from smm._codegen.fitted import Fitted
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
 from smm._core.limits import MAX_DIMENSION
 from smm._devices import registry
-from smm._sparse import symbolic
-from smm._spgemm import cost as tiling
-from smm._spgemm import product as numeric
+from smm._sparse import ordering, symbolic
+from smm._spgemm import cost, product
 from smm._spgemm.tiled import product as tiled
-from smm._spgemm.tiled.kernel import Depths, tile_kernel
-from smm._spgemm.tiled.panels import Strips
+from smm._spgemm.tiled.kernel import tile_config, tile_kernel
 
 ROWS, INNER, COLUMNS = [5, 13, 23, 70, 6, 6, 1, 9] * 2, [3, 23, 8, 5, 4, 70] * 2, [6, 23, 5, 40] * 2
 
@@ -39,7 +39,7 @@ def emulate(emulated, monkeypatch):
     """Puts another architecture in the emulated GPU's place."""
 
     def replace(arch):
-        backend = EmulatedBackend(arch, multiprocessors=2, seed=1)
+        backend = EmulatedDevice(arch, multiprocessors=2, seed=1)
         backend.name = emulated.name
         monkeypatch.setitem(registry._opened, emulated.name, backend)
         return backend
@@ -49,28 +49,29 @@ def emulate(emulated, monkeypatch):
 
 @pytest.fixture
 def in_tiles(monkeypatch):
-    """Sends every product to the tiles, and collects what they return."""
+    """Has the cost model always favour tiles, and collects what they return.
+
+    An odd number of inner blocks gets the shallow kernel, and an even number the deep one.
+    """
     results, call = [], tiled.TiledProduct.__call__
 
-    def always(factors, result, dtype):
-        a, b = factors.a, factors.b
-        depths = Depths.of(a.columns.distinct, mean=1 if len(a.columns) % 2 else 99)
-        kernel, source = tile_kernel(a.backend.target, dtype.name, depths)
-        return tiling.Tiling(
-            kernel, source, Strips.of(a, kernel.rows), Strips.of(b, kernel.columns)
-        )
+    def by_parity(target, dtype, inner):
+        pretended = SimpleNamespace(distinct=inner.distinct, mean_size=1 if len(inner) % 2 else 99)
+        return tile_config(target, dtype, pretended)
 
     def watched(*arguments):
         results.append(call(*arguments))
         return results[-1]
 
-    monkeypatch.setattr(numeric, "choose_tiling", always)
+    monkeypatch.setattr(product, "tile_config", by_parity)
+    for verdict in ("tiles_may_pay", "tiles_pay"):
+        monkeypatch.setattr(cost, verdict, lambda *arguments: True)
     monkeypatch.setattr(tiled.TiledProduct, "__call__", watched)
     return results
 
 
 def product_of(plan):
-    return plan._multiplier._product
+    return plan._product.method
 
 
 axes = st.lists(st.sampled_from([1, 2, 5, 8, 13, 23, 33, 70]), min_size=1, max_size=9)
@@ -93,7 +94,7 @@ def test_any_product(gpu, in_tiles, rows, inner, columns, dtype, density, seed):
 @pytest.mark.parametrize(
     ("inner", "dtype"),
     [(INNER, "float64"), (INNER, "float32"), ([6, 1, 5] * 41, "float64")],
-    ids=["deep", "single precision", "more slices than a warp has lanes"],
+    ids=["deep", "single precision", "more k-tiles than a warp has lanes"],
 )
 def test_tiles_give_the_bits_of_blocks(gpu, request, inner, dtype):
     (A, _), (B, _) = (
@@ -109,7 +110,7 @@ def test_tiles_give_the_bits_of_blocks(gpu, request, inner, dtype):
 
 @pytest.mark.parametrize("blocks", [5, 6], ids=["shallow", "deep"])
 @pytest.mark.parametrize("depth", [1, 4, 5, 8, 12, 13, 36, 37])
-def test_rounds_that_are_partly_empty(gpu, in_tiles, depth, blocks):
+def test_k_groups_that_are_partly_empty(gpu, in_tiles, depth, blocks):
     inner = [depth] * blocks
     (A, a), (B, b) = matrix(gpu, ROWS[:5], inner), matrix(gpu, inner, COLUMNS[:4], seed=1)
     assert_equals(A @ B, a @ b, sum(inner))
@@ -127,7 +128,7 @@ def test_tiny_blocks_enlarge_only_the_lists_of_their_own_tiles(emulated, in_tile
     def list_bytes(sizes):
         A, _ = matrix(emulated, sizes, [4], density=1)
         (batch,) = product_of(smm.plan_matmul(A, A.T))._kept
-        return emulated.download(batch.arrays[-1]).nbytes
+        return get(emulated, batch["lists"]).nbytes
 
     assert list_bytes([1] * 128 + [64] * 20) < 3 * list_bytes([1] * 128)
 
@@ -155,15 +156,16 @@ def test_a_value_that_is_not_finite_stays_in_its_blocks(gpu, in_tiles, bad, side
 
 def test_a_value_that_is_not_finite_affects_no_other_call_of_its_plan(gpu, in_tiles, monkeypatch):
     A, a = matrix(gpu, COLUMNS, COLUMNS, density=1)
-    plan, download_later = smm.plan_matmul(A, A), gpu.download_later
+    with gpu.queue() as queue:
+        plan, kind, download_later = smm.plan_matmul(A, A), type(queue), type(queue).download_later
     spoilt = BlockMatrix.from_dense(a + np.diag([np.inf] * len(a)), COLUMNS, device=gpu.name)
 
-    def call_in_between(flag):  # as another thread might
-        monkeypatch.setattr(gpu, "download_later", download_later)
+    def call_in_between(queue, flag):  # as another thread might
+        monkeypatch.setattr(kind, "download_later", download_later)
         assert_equals(plan(A, A), a @ a, len(a))
-        return download_later(flag)
+        return download_later(queue, flag)
 
-    monkeypatch.setattr(gpu, "download_later", call_in_between)
+    monkeypatch.setattr(kind, "download_later", call_in_between)
     assert not np.isfinite(plan(A, spoilt).to_dense()).any()
     assert_equals(plan(A, A), a @ a, len(a))
     assert [each is None for each in in_tiles] == [False, True, False]
@@ -200,10 +202,10 @@ def test_a_kept_pattern_gets_zeros_where_no_product_reaches(gpu, in_tiles):
     assert in_tiles[0]
 
 
-@pytest.mark.parametrize("kept_bytes", [0, 2**30])
-def test_a_plan_takes_new_values_in_any_batches(gpu, in_tiles, monkeypatch, kept_bytes):
-    monkeypatch.setattr(tiled, "BATCH_BYTES", 5000)
-    monkeypatch.setattr(tiled, "KEPT_BYTES", kept_bytes)
+@pytest.mark.parametrize("kept_entries", [0, 2**30])
+def test_a_plan_takes_new_values_in_any_batches(gpu, in_tiles, monkeypatch, kept_entries):
+    monkeypatch.setattr(tiled, "BATCH_ENTRIES", 300)
+    monkeypatch.setattr(tiled, "KEPT_ENTRIES", kept_entries)
     (A, a), (B, b) = matrix(gpu, ROWS, INNER, density=0.3), matrix(gpu, INNER, COLUMNS, seed=1)
     plan = smm.plan_matmul(A, B)
     for factor in (1, -3):
@@ -212,69 +214,71 @@ def test_a_plan_takes_new_values_in_any_batches(gpu, in_tiles, monkeypatch, kept
 
 
 def test_patterns_are_found_in_batches_of_rows(gpu, in_tiles, monkeypatch):
-    monkeypatch.setattr(symbolic, "_MOST_MASK_WORDS", {False: 1, True: 1})
+    monkeypatch.setattr(gpu.target.fitted, "most_mask_words", 1)
     monkeypatch.setattr(symbolic, "_LEAST_BATCH_ROWS", 1)
     (A, a), (B, b) = matrix(gpu, ROWS, INNER, density=0.2), matrix(gpu, INNER, COLUMNS, seed=1)
     assert_equals(A @ B + A @ B, 2 * a @ b, sum(INNER))
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "gfx90a"])
-@pytest.mark.parametrize("dtype", ["float64", "complex64"])
-def test_other_architectures_agree(emulate, in_tiles, arch, dtype):
-    backend = emulate(arch)
-    (A, a), (B, b) = (
-        matrix(backend, x, y, dtype, 0.3) for x, y in ((ROWS, INNER), (INNER, COLUMNS))
-    )
-    assert_equals(A @ B, a @ b, sum(INNER))
-    assert in_tiles[0]
-
-
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
 @pytest.mark.parametrize(
-    ("platform", "arch", "mean_depth"),
-    [("cuda", "sm_90", 1), ("cuda", "sm_90", 99), ("cuda", "sm_80", 1), ("hip", "gfx90a", 1)],
+    ("dtype", "mean_depth"), [("float32", 1), ("complex64", 1), ("complex128", 99)]
 )
-@pytest.mark.parametrize("dtype", ["float64", "complex64"])
-def test_the_kernel_compiles(platform, arch, mean_depth, dtype):
-    target = gpu_target(platform, arch)
-    _, source = tile_kernel(target, dtype, Depths.of(INNER, mean_depth))
+def test_the_kernel_compiles(arch, mean_depth, dtype):
+    target, inner = gpu_target("cuda", arch), SimpleNamespace(distinct=INNER, mean_size=mean_depth)
+    source = tile_kernel(tile_config(target, np.dtype(dtype), inner))
     assert source.name.encode() in compiler_or_skip(target).build(source.text)
 
 
-def test_parcels_fit_a_small_shared_memory(emulate, in_tiles):
-    backend, sizes, inner = emulate("sm_120"), [8] * 8, [6] * 31
-    (A, a), (B, b) = (matrix(backend, x, y, density=1) for x, y in ((sizes, inner), (inner, sizes)))
-    assert_equals(A @ B, a @ b, sum(inner))
-    assert in_tiles[0]
+def is_tiled(plan):
+    return isinstance(product_of(plan), tiled.TiledProduct)
 
 
 @pytest.mark.parametrize(
-    ("arch", "empty_rows", "pays"), [("sm_90", 0, True), ("sm_90", 99, False), ("sm_120", 0, False)]
+    ("arch", "empty_rows", "pays"),
+    [
+        ("sm_90", 0, True),
+        ("sm_90", 99, False),
+        ("sm_120", 0, False),
+        ("sm_80", 0, False),
+        ("gfx90a", 0, False),
+    ],
 )
-def test_tiles_need_fast_float64_and_rows_that_are_not_empty(emulate, arch, empty_rows, pays):
+def test_tiles_need_tma_fast_float64_and_rows_that_are_not_empty(emulate, arch, empty_rows, pays):
     side, device = 1024, emulate(arch).name
     rows, indptr = [side] + [MAX_DIMENSION] * empty_rows, [0] + [1] * (1 + empty_rows)
     A = BlockMatrix.from_blocks(rows, [side], indptr, [0], np.ones(side**2), device=device)
     B = BlockMatrix.identity([side], device=device)
-    for x, y in (A, B), (B, A.T):
-        factors = symbolic.Factors(x._values.pattern, y._values.pattern)
-        assert (
-            tiling.choose_tiling(factors, symbolic.product_pattern(factors), A.dtype) is not None
-        ) == pays
+    assert is_tiled(smm.plan_matmul(A, B)) == is_tiled(smm.plan_matmul(B, A.T)) == pays
 
 
 @pytest.mark.parametrize(("kind", "pays"), [("molecule", True), ("scattered", False)])
 def test_tiles_are_chosen_only_where_neighbours_are_alike(gpu, monkeypatch, kind, pays):
     monkeypatch.setattr("smm._bench.patterns._BLOCKS_PER_ROW", 20)
     arrays = generate_pattern(kind, 250, (13,), 0).filled("float64", 0)
-    pattern = BlockMatrix.from_blocks(*arrays, device=gpu.name)._values.pattern
-    factors, dtype = symbolic.Factors(pattern, pattern), np.dtype("float64")
-    assert tiling.choose_tiling(factors, symbolic.product_pattern(factors), dtype) is None, (
-        "the product is too small"
-    )
-    monkeypatch.setattr(tiling, "_LEAST_TERMS", 0)
-    assert (
-        tiling.choose_tiling(factors, symbolic.product_pattern(factors), dtype) is not None
-    ) == pays
+    A = BlockMatrix.from_blocks(*arrays, device=gpu.name)
+    assert not is_tiled(smm.plan_matmul(A, A)), "the product is too small"
+    monkeypatch.setattr(Fitted, "least_tiled_terms", 0)
+    assert is_tiled(smm.plan_matmul(A, A)) == pays
+
+
+def test_a_product_that_the_cost_model_itself_sends_to_tiles(gpu, monkeypatch):
+    monkeypatch.setattr(Fitted, "least_tiled_terms", 0)
+    rows, inner, columns = [5] * 52, [6] * 11, [4, 3] * 29
+    (A, a), (B, b) = matrix(gpu, rows, inner, density=0.9), matrix(gpu, inner, columns, density=1)
+    plan = smm.plan_matmul(A, B)
+    assert is_tiled(plan)
+    assert_equals(plan(A, B), a @ b, sum(inner))
+
+
+def test_what_a_product_keeps_of_a_matrix_goes_with_that_matrix(emulated, in_tiles):
+    A, _ = matrix(emulated, COLUMNS, COLUMNS)
+    A @ A
+    kept = [weakref.ref(each) for each in product._panels[A._values.pattern].values()]
+    kept += [weakref.ref(each().axis) for each in kept]
+    del A
+    in_tiles.clear()
+    assert [each() for each in kept] == [None] * 4
 
 
 @pytest.mark.parametrize("of_rows", [True, False])
@@ -283,7 +287,7 @@ def test_neighbours_in_a_shuffled_band_are_found(of_rows):
     places = [rng.permutation(300), rng.permutation(300)]
     band = abs(places[0][:, None] - places[1]) < 12
     pattern = BlockMatrix.from_dense(1.0 * band, [1] * 300, device="cpu")._values.pattern
-    order = pattern.rows_by_locality() if of_rows else pattern.columns_by_locality()
+    order = ordering.locality_order(pattern, ordering.ROWS if of_rows else ordering.COLUMNS)
     assert sorted(order) == list(range(300))
     assert np.median(abs(np.diff(places[not of_rows][order]))) <= 2
 
@@ -292,7 +296,7 @@ def test_neighbours_in_a_shuffled_band_are_found(of_rows):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("sizes", [(5, 6), (13, 40)])
 def test_many_tiles_on_a_full_card(cuda, monkeypatch, dtype, sizes):
-    monkeypatch.setattr(tiling, "_LEAST_TERMS", 0)
+    monkeypatch.setattr(Fitted, "least_tiled_terms", 0)
     arrays = generate_pattern("molecule", 3000 // sizes[0], sizes, 0).filled(dtype, 0)
     A = BlockMatrix.from_blocks(*arrays, device=cuda.name)
     plan = smm.plan_matmul(A, A)
@@ -303,11 +307,11 @@ def test_many_tiles_on_a_full_card(cuda, monkeypatch, dtype, sizes):
 
 
 RACES = {
-    "sent early": (
-        r"(ring.shared.jobs.* = job;)\s+ring.send\(bytes\);",
-        r"ring.send(bytes), --ring.sent; \1 ++ring.sent;",
+    "committed early": (
+        r"(ring.shared.commands.* = command;)\s+ring.commit\(bytes\);",
+        r"ring.commit(bytes), --ring.committed; \1 ++ring.committed;",
     ),
-    "freed early": (r"(?s)(const Job job = sum_parcel.*)(raise_signal\(.*?;)", r"\2 \1"),
+    "freed early": (r"(?s)(const Command last = consume.*)(mbarrier_arrive\(.*?;)", r"\2 \1"),
     "ring overrun": (r"my_start <= RING_BYTES", "my_start <= 2 * RING_BYTES"),
 }
 
@@ -316,8 +320,8 @@ RACES = {
 def test_the_emulator_reports_a_planted_race(emulated, in_tiles, monkeypatch, race):
     load, (right, wrong) = emulated.load, RACES[race]
 
-    def load_planted(source, *arguments):
-        return load(Source(source.name, re.sub(right, wrong, source.text)), *arguments)
+    def load_planted(source):
+        return load(replace(source, text=re.sub(right, wrong, source.text)))
 
     monkeypatch.setattr(emulated, "load", load_planted)
     (A, _), (B, _) = matrix(emulated, ROWS, INNER * 3), matrix(emulated, INNER * 3, COLUMNS)

@@ -163,7 +163,7 @@ def test_the_torch_baseline_is_checked_or_says_how_to_install_it(request, timer,
 
 
 def test_a_wrong_baseline_gets_no_ratio(timer, monkeypatch):
-    monkeypatch.setattr("smm._bench.blas.run_on_threads", lambda work, threads: None)
+    monkeypatch.setattr("smm._bench.blas.Launch", lambda *_, **__: lambda queue: None)
     status, lines, _ = timer("5x7x3 --baseline blas")
     assert status == 0
     assert any("| blas max_error" in line for line in lines)

@@ -1,13 +1,14 @@
 """`dbcsr.transpose` transposes the blocks that it is given, and changes nothing else."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from cases import compiler_or_skip
+from cases import compiler_or_skip, get, put
 
 import smm
 from smm._codegen.targets import gpu_target
-from smm._layout import transposers as transposition
-from smm._layout.transposition import GpuTransposition, Transposition
+from smm._layout.transposition import transposing_kernel
 
 
 def scattered_blocks(m, n, count, dtype):
@@ -25,9 +26,9 @@ def scattered_blocks(m, n, count, dtype):
 
 def check(backend, m, n, count, dtype="float64", place=np.asarray, **options):
     offsets, data, expected = scattered_blocks(m, n, count, dtype)
-    buffer = backend.upload(data)
+    buffer = put(backend, data)
     assert smm.dbcsr.transpose(place(offsets), buffer, m, n, **options) is buffer
-    np.testing.assert_array_equal(backend.download(buffer).view("u4"), expected.view("u4"))
+    np.testing.assert_array_equal(get(backend, buffer).view("u4"), expected.view("u4"))
 
 
 @pytest.mark.parametrize(
@@ -51,11 +52,11 @@ def test_blocks_of_any_size_and_dtype(backend, m, n, count, dtype):
 
 @pytest.mark.parametrize("checked", [True, False])
 def test_offsets_on_the_device(backend, checked):
-    check(backend, 23, 23, 5, place=lambda at: backend.upload(at.astype(np.int32)), check=checked)
+    check(backend, 23, 23, 5, place=lambda at: put(backend, at.astype(np.int32)), check=checked)
 
 
 def test_large_blocks_take_turns_in_the_scratch_memory(backend, monkeypatch):
-    monkeypatch.setattr(transposition, "_GPU_SCRATCH_BYTES", 2 * 81 * 79 * 8)
+    monkeypatch.setattr("smm._layout.transposition.GPU_SCRATCH_BYTES", 2 * 81 * 79 * 8)
     check(backend, 81, 79, 5)
 
 
@@ -72,9 +73,9 @@ def test_unchecked_offsets_are_not_waited_for(emulated, monkeypatch):
 
 @pytest.mark.parametrize("length", [0, 6])
 def test_no_offsets(backend, length):
-    data = backend.upload(np.arange(float(length)))
+    data = put(backend, np.arange(float(length)))
     smm.dbcsr.transpose([], data, 2, 3)
-    assert backend.download(data).tolist() == list(range(length))
+    assert get(backend, data).tolist() == list(range(length))
 
 
 def test_a_block_that_reaches_beyond_element_2_to_the_31(cpu, tmp_path):
@@ -96,12 +97,12 @@ def test_a_block_that_reaches_beyond_element_2_to_the_31(cpu, tmp_path):
     ],
 )
 def test_wrong_offsets_change_nothing(backend, on_device, offsets, kind, message):
-    data = backend.upload(np.arange(20.0))
-    offsets = backend.upload(np.array(offsets, np.int32)) if on_device else offsets
+    data = put(backend, np.arange(20.0))
+    offsets = put(backend, np.array(offsets, np.int32)) if on_device else offsets
     with pytest.raises(kind, match=message) as caught:
         smm.dbcsr.transpose(offsets, data, 2, 3, check=on_device)
     assert isinstance(caught.value, smm.SmmError)
-    assert backend.download(data).tolist() == list(range(20))
+    assert get(backend, data).tolist() == list(range(20))
 
 
 def test_offsets_on_a_gpu_must_be_int32(emulated):
@@ -132,6 +133,7 @@ def test_wrong_calls_are_refused(change, kind, message):
 def test_the_kernels_compile_for_gpus(arch):
     target = gpu_target("hip" if arch.startswith("gfx") else "cuda", arch)
     compiler = compiler_or_skip(target)
-    small, large = (GpuTransposition.of(Transposition(m, 23, 8)) for m in (5, 500))
-    sources = small.source(target), large.source(target), large.saving_source(target)
+    kernel = partial(transposing_kernel, target, 8, n=23, elements=1024)
+    sources = [kernel(kind, m=500, rows=89, columns=11) for kind in ("save", "patches")]
+    sources.append(kernel("groups", m=5, group=8))
     assert compiler.compile("\n".join(source.text for source in sources))

@@ -8,7 +8,7 @@ import click
 
 from smm._bench.measuring import Method
 from smm._bench.trials import Bench, Case, Trial
-from smm._devices.registry import named_backend
+from smm._devices.registry import named_device
 from smm._stacks.plans import StackPlan
 from smm._stacks.problem import make_problem
 from smm._stacks.selection.choice import choose_kernel
@@ -18,20 +18,20 @@ _COPIES = 4
 
 def measure(trial: Trial, *, once: bool) -> tuple[float, float, float]:
     """Return the seconds to plan, to call on the same arrays, and to call on others each time."""
-    backend, workload = trial.backend, trial.workload
-    choice = choose_kernel(trial.problem, backend.target, backend.model)
+    device, workload = trial.device, trial.workload
+    choice = choose_kernel(trial.problem, device.target, device.model)
 
     def make_plan() -> StackPlan:
-        return StackPlan(backend, choice, workload.runs, workload.block_counts, once=once)
+        return StackPlan(device, choice, workload.runs, workload.block_counts, once=once)
 
     plan = make_plan()
-    arrays = [backend.download(array) for array in (trial.a, trial.b, trial.c)]
-    copies = [[backend.upload(array) for array in arrays] for _ in range(_COPIES)]
+    arrays = [device.download(array) for array in (trial.a, trial.b, trial.c)]
+    copies = [[device.upload(array).exported() for array in arrays] for _ in range(_COPIES)]
     in_turn = itertools.cycle(copies)
     return (
         min(timeit.repeat(make_plan, number=1)),
-        Method().time(backend, lambda: plan(*copies[0])).device,
-        Method().time(backend, lambda: plan(*next(in_turn))).device,
+        Method().time(device, lambda: plan(*copies[0])).device,
+        Method().time(device, lambda: plan(*next(in_turn))).device,
     )
 
 
@@ -39,7 +39,7 @@ def measure(trial: Trial, *, once: bool) -> tuple[float, float, float]:
 @click.argument("cubes", nargs=-1, required=True, type=click.IntRange(1, 128))
 def main(cubes: Sequence[int]) -> None:
     cases = [Case(make_problem((size,) * 3, deterministic=False)) for size in cubes]
-    bench = Bench(named_backend("cuda"), cases)
+    bench = Bench(named_device("cuda"), cases)
     for case in cases:
         trial = Trial(bench, case)
         for word, once in (("plain", True), ("hints", False)):

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 import smm
 from smm._bench.workloads import make_workload
 from smm._core.threads import core_count
-from smm._devices.cpu import CpuBackend
+from smm._devices.cpu import CpuDevice
 from smm._stacks.problem import make_problem
 
 CUBES = (4, 5, 6, 13, 23, 32, 64)
@@ -95,7 +95,7 @@ def main(cubes: tuple[int, ...], threads: list[int], rounds: int) -> None:
     """Print GFLOP/s on the standard workload for each of CUBES and each number of threads."""
     # The pool of threads takes its size from the first call that needs it.
     os.environ["SMM_NUM_THREADS"] = str(threads[-1])
-    click.echo(f"# {CpuBackend().describe()}; {core_count()} cores available")
+    click.echo(f"# {CpuDevice().describe()}; {core_count()} cores available")
     click.echo(f"{'threads':<12}" + "".join(f"{count:>9}" for count in threads))
     results = []
     for size in cubes or CUBES:

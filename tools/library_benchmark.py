@@ -14,22 +14,21 @@ from smm._bench.sweep import sweep
 from smm._bench.trials import Bench, Contender, Trial
 from smm._commands.running import Command
 from smm._commands.selection import Selection, device_option, selection_options
-from smm._core.arrays import operand
 from smm._core.checks import DTYPES
-from smm._devices.registry import chosen_backend
+from smm._devices.registry import chosen_device
 
 
 def through(library: ctypes.CDLL, trial: Trial) -> Contender:
     """Return `smm_multiply` on the default stream. The trial's a is the library's b."""
     problem = trial.problem
     offsets = trial.workload.stack * np.array(problem.block_sizes, np.int32)
-    stack = trial.backend.upload(np.ascontiguousarray(offsets[:, [1, 0, 2]]))
-    trial.backend.synchronize()
+    stack = trial.device.upload(np.ascontiguousarray(offsets[:, [1, 0, 2]]))
+    trial.device.synchronize()
     kind = DTYPES.index(problem.dtype)
     arrays = trial.b, trial.a, trial.c, stack
 
     def call() -> None:
-        pointers = (ctypes.c_void_p(operand("array", array).pointer) for array in arrays)
+        pointers = (ctypes.c_void_p(array.pointer) for array in arrays)
         if status := library.smm_multiply(
             kind, *problem.users_triplet, *pointers, len(offsets), None
         ):
@@ -49,12 +48,12 @@ def main(path: Path, selection: Selection, device: str | None) -> int:
     """
     library = ctypes.CDLL(str(path.resolve()))
     library.smm_message.restype = ctypes.c_char_p
-    cases, backend = dataclasses.replace(selection, layout="dbcsr").cases(), chosen_backend(device)
-    click.echo(f"# {backend.describe()}")
+    cases, home = dataclasses.replace(selection, layout="dbcsr").cases(), chosen_device(device)
+    click.echo(f"# {home.describe()}")
     click.echo(f"{'triplet':<14}{'kernel':<9}{'Python':>9}{'library':>9}{'ratio':>7}")
     ratios: dict[str, list[float]] = {}
     baselines = {"library": functools.partial(through, library)}
-    for result in sweep(Bench(backend, cases), cases, Method(), baselines):
+    for result in sweep(Bench(home, cases), cases, Method(), baselines):
         triplet, ours = (
             result.problem.users_triplet,
             result.baselines.get("library", result.outcome),

@@ -11,7 +11,7 @@ from cpu_scaling import CUBES, Blocks, Case, Contender
 
 from smm._codegen.compilers import compile_file
 from smm._core.errors import CompileError
-from smm._devices.cpu import CpuBackend, load_library
+from smm._devices.cpu import CpuDevice, load_library
 
 METHODS = ("plain", "prefetch", "ahead", "caller", "reduce")
 """The ways to call LIBXSMM, in the order of `enum Method` in the driver."""
@@ -67,7 +67,7 @@ def main(cubes: tuple[int, ...], rounds: int) -> None:
     """
     driver = build_driver()
     os.environ["SMM_NUM_THREADS"] = "1"
-    click.echo(f"# {CpuBackend().describe()}")
+    click.echo(f"# {CpuDevice().describe()}")
     click.echo(f"# LIBXSMM {driver.release().decode()} for {driver.instruction_set().decode()}")
     click.echo(f"{'triplet':<12}" + "".join(f"{name:>9}" for name in (*METHODS, "smm", "ratio")))
     ratios = []

@@ -16,8 +16,8 @@ import numpy as np
 import smm
 from smm._bench.workloads import make_workload
 from smm._commands.selection import device_option
-from smm._devices.device import Backend
-from smm._devices.registry import chosen_backend
+from smm._devices.device import Device
+from smm._devices.registry import chosen_device
 from smm._stacks.problem import make_problem
 
 _PROBLEM = make_problem((5, 5, 5))
@@ -36,9 +36,9 @@ def median_seconds(call: Callable[[], object], calls: int, rounds: int) -> float
     return statistics.median(times)
 
 
-def libraries(backend: Backend) -> Iterator[tuple[str, Callable[[Any], Any], Any]]:
+def libraries(device: Device) -> Iterator[tuple[str, Callable[[Any], Any], Any]]:
     """Yield each array library that is installed: its name, its upload, and a stream."""
-    if backend.is_host:
+    if device.is_host:
         yield "NumPy", np.array, None
         return
     import pycuda.autoprimaryctx  # noqa: F401
@@ -55,9 +55,9 @@ def libraries(backend: Backend) -> Iterator[tuple[str, Callable[[Any], Any], Any
         yield "PyTorch", partial(torch.as_tensor, device="cuda"), torch.cuda.Stream()
 
 
-def report_calls(backend: Backend) -> None:
-    workload = make_workload("standard", _PROBLEM, entries=1 if backend.is_host else None)
-    for name, upload, stream in libraries(backend):
+def report_calls(device: Device) -> None:
+    workload = make_workload("standard", _PROBLEM, entries=1 if device.is_host else None)
+    for name, upload, stream in libraries(device):
         arrays = [upload(np.zeros(shape)) for shape in _PROBLEM.array_shapes(workload.block_counts)]
         plan = smm.plan_stack(arrays[0], arrays[1], arrays[2], workload.stack)
         line = (
@@ -69,9 +69,11 @@ def report_calls(backend: Backend) -> None:
         click.echo(line)
 
 
-def report_planning(backend: Backend, entries: int) -> None:
+def report_planning(device: Device, entries: int) -> None:
     workload = make_workload("shuffled", _PROBLEM, entries)
-    a, b, c = (backend.empty(s, float) for s in _PROBLEM.array_shapes(workload.block_counts))
+    a, b, c = (
+        device.empty(s, float).exported() for s in _PROBLEM.array_shapes(workload.block_counts)
+    )
     plan = partial(smm.plan_stack, a, b, c, workload.stack)
     seconds = median_seconds(plan, 1, 5)
     tracemalloc.start()
@@ -88,13 +90,13 @@ def report_planning(backend: Backend, entries: int) -> None:
 @device_option
 def main(device: str | None) -> None:
     """Print the host's costs."""
-    backend = chosen_backend(device)
-    click.echo(f"# {backend.describe()}")
+    home = chosen_device(device)
+    click.echo(f"# {home.describe()}")
     imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(5)]
     click.echo(f"import smm, after numpy: {statistics.median(imports):.3f} s")
-    report_calls(backend)
+    report_calls(home)
     for entries in (1_000_000, 3_000_000, 10_000_000):
-        report_planning(backend, entries)
+        report_planning(home, entries)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from smm._bench.patterns import GENERATED, BlockPattern, generate_pattern
-from smm._devices.registry import named_backend
+from smm._devices.registry import named_device
 from smm._distributed.exchange import LABEL
 from smm._distributed.partition import partition_of
 from smm._distributed.product import REQUEST
@@ -32,7 +32,7 @@ class Load(NamedTuple):
 
 class Model:
     def __init__(self, pattern: BlockPattern) -> None:
-        cpu = named_backend("cpu")
+        cpu = named_device("cpu")
         axis, self._rows, self._columns = (
             Axis(cpu, pattern.sizes),
             pattern.block_rows,

@@ -27,8 +27,8 @@ class Judge:
     def __init__(self, trial: Trial, deadline: float) -> None:
         self._deadline = deadline
         self._right: set[Kernel] = set()
-        self._trial, self._backend = trial, trial.backend
-        seconds = _CPU_ROUND_SECONDS if self._backend.is_host else _GPU_ROUND_SECONDS
+        self._trial, self._device = trial, trial.device
+        seconds = _CPU_ROUND_SECONDS if self._device.is_host else _GPU_ROUND_SECONDS
         self._method = Method(round_seconds=seconds)
         self.tried = 0
         self.rejected: dict[Kernel, str] = {}
@@ -70,7 +70,7 @@ class Judge:
         for _ in range(_FINAL_TURNS):
             for kernel, contender in contenders.items():
                 seconds[kernel] = min(
-                    seconds[kernel], method.time(self._backend, contender.call).device
+                    seconds[kernel], method.time(self._device, contender.call).device
                 )
         speeds = {kernel: self._trial.flops / least / 1e9 for kernel, least in seconds.items()}
         before = speeds.get(incumbent)
@@ -81,4 +81,4 @@ class Judge:
         return self._trial.planned(Choice(kernel, "autotuned"))
 
     def _round(self, contender: Contender, repeat: int) -> float:
-        return self._backend.time(contender.call, repeat).device
+        return self._device.time(contender.call, repeat).device

@@ -1,7 +1,7 @@
 """The strategy for one problem: measure promising guesses, then climb from the best.
 
-Compiling costs far more than timing. So the search asks for a round of kernels at a time, to be
-compiled together, and explores launch settings, which need no compiler, on the spot.
+Compiling costs far more than timing. So the search asks for a generation of kernels at a time, to
+be compiled together, and explores launch settings, which need no compiler, on the spot.
 """
 
 import dataclasses
@@ -24,11 +24,11 @@ _GAIN = 0.99
 """A step must take the time below this share to count as one."""
 _HOPELESS_STEP = 1.04
 _CONTENDING = 1.12
-_MOST_ROUNDS = 6
+_MOST_GENERATIONS = 6
 
 
 class Search:
-    """`next_round` and `measure_round` alternate until a round is empty."""
+    """`next_generation` and `measure_generation` alternate until a generation is empty."""
 
     def __init__(self, starts: Iterable[Kernel], referee: Referee) -> None:
         self._referee = referee
@@ -38,22 +38,22 @@ class Search:
         self._seen: set[object] = set()
         self._climbed: dict[str, Kernel] = {}
         self._steps: dict[Kernel, Kernel] = {}
-        """The kernel that each of the last round's is a step from."""
+        """The kernel that each of the last generation's is a step from."""
         self._hopeless: set[tuple[str, str, bool]] = set()
-        self._rounds = 0
+        self._generations = 0
         self._starts = self._unseen(starts)
 
-    def next_round(self) -> list[Kernel]:
-        self._rounds += 1
-        if self._rounds == 1:
+    def next_generation(self) -> list[Kernel]:
+        self._generations += 1
+        if self._generations == 1:
             return self._starts
-        if self._rounds > _MOST_ROUNDS:
+        if self._generations > _MOST_GENERATIONS:
             return []
         merged = self._learn_from_steps()
         self._steps = {step: origin for origin in self._leaders() for step in self._from(origin)}
         return self._unseen([*merged, *self._steps])
 
-    def measure_round(self, kernels: Iterable[Kernel]) -> None:
+    def measure_generation(self, kernels: Iterable[Kernel]) -> None:
         for kernel in kernels:
             self._time(kernel)
             if self._is_contending(kernel):
@@ -79,7 +79,7 @@ class Search:
             kernel = fastest
 
     def _leaders(self) -> Iterator[Kernel]:
-        """Yield each family's best, if it is in contention and has gained since its last round."""
+        """Yield each family's best, if it is in contention and has gained since the last time."""
         for family in dict.fromkeys(kernel.parameters.family for kernel in self._seconds):
             leader = self._fastest(k for k in self._seconds if k.parameters.family == family)
             before = self._climbed.get(family)
@@ -97,7 +97,7 @@ class Search:
         """Give up the directions that lost clearly, and take all that gained at once."""
         gains: dict[Kernel, dict[str, object]] = {}
         for step, origin in self._steps.items():
-            times = [time for k, time in self._seconds.items() if k.layout == step.layout]
+            times = [time for k, time in self._seconds.items() if k.config == step.config]
             direction = _direction(origin.parameters, step.parameters)
             ratio = min(times, default=math.inf) / self._seconds[origin]
             if ratio > _HOPELESS_STEP:

@@ -18,7 +18,7 @@ from smm._core.threads import core_count
 from smm._stacks.kernels.catalogue import all_guesses, from_settings, to_settings
 from smm._stacks.kernels.family import Kernel
 from smm._stacks.problem import Problem
-from smm._stacks.selection.choice import knowledge
+from smm._stacks.selection.choice import selector
 from smm._stacks.selection.tables import Table, Tuned, add_to_table, own_table
 
 _BORROWED = 4
@@ -37,24 +37,24 @@ class Finding:
     rejected: Mapping[Kernel, str]
 
 
-class _Job:
-    """One problem's search, and the round that it waits for."""
+class _Tuning:
+    """One problem's search, and the generation that it waits for."""
 
     def __init__(self, bench: Bench, case: Case, starts: list[Kernel], deadline: float) -> None:
         self.case, self.incumbent, self.footprint = case, starts[0], bench.footprint(case)
         self.judge = Judge(Trial(bench, case), deadline)
         self.search = Search(starts, self.judge)
-        self.round = self.search.next_round()
+        self.generation = self.search.next_generation()
 
 
 class Tuner:
     """Tunes cases into one table. Each result is saved as it comes, and on an interrupt."""
 
     def __init__(self, bench: Bench, table: Path) -> None:
-        self._bench, self._backend, self._table = bench, bench.backend, table
-        self._saved = dict(own_table(table, self._backend.model).entries)
-        self._active: list[_Job] = []
-        self._batch_size = core_count() * self._backend.compiler.bundle
+        self._bench, self._device, self._table = bench, bench.device, table
+        self._saved = dict(own_table(table, self._device.model).entries)
+        self._active: list[_Tuning] = []
+        self._batch_size = core_count() * self._device.compiler.bundle
 
     def is_finished(self, case: Case) -> bool:
         """Tell whether the table has a usable entry from a whole search."""
@@ -69,9 +69,7 @@ class Tuner:
 
     def _save(self, entries: Mapping[Problem, Tuned]) -> None:
         if entries:
-            add_to_table(
-                self._table, Table(self._backend.model, self._backend.target.arch, entries)
-            )
+            add_to_table(self._table, Table(self._device.model, self._device.target.arch, entries))
             self._saved.update(entries)
 
     def run(
@@ -83,32 +81,40 @@ class Tuner:
             with suppress(OutOfTimeError), ThreadPoolExecutor(1) as background:
                 self._search_all(background)
         finally:
-            self._conclude([job for job in self._active if job.search.best], finished=False)
+            self._conclude(
+                [tuning for tuning in self._active if tuning.search.best], finished=False
+            )
 
     def _search_all(self, background: ThreadPoolExecutor) -> None:
         """A GPU times one batch while the next compiles. A CPU needs its cores for timing."""
-        compiling: deque[tuple[list[_Job], Future[None]]] = deque()
+        compiling: deque[tuple[list[_Tuning], Future[None]]] = deque()
         while self._waiting or self._active:
             if time.monotonic() > self._deadline:
                 return
-            batch = self._next_batch([job for jobs, _ in compiling for job in jobs])
+            batch = self._next_batch([tuning for tunings, _ in compiling for tuning in tunings])
             if batch:
-                sources = [self._bench.source(job.case, k) for job in batch for k in job.round]
-                build = self._backend.compiler.build_ahead
+                sources = [
+                    self._bench.source(tuning.case, k)
+                    for tuning in batch
+                    for k in tuning.generation
+                ]
+                build = self._device.compiler.build_ahead
                 compiling.append((batch, background.submit(build, sources, self._deadline)))
-            if len(compiling) > 1 or not batch or self._backend.is_host:
-                jobs, compiled = compiling.popleft()
+            if len(compiling) > 1 or not batch or self._device.is_host:
+                tunings, compiled = compiling.popleft()
                 compiled.result()
-                for job in jobs:
-                    job.search.measure_round(job.round)
-                    job.round = job.search.next_round()
-                self._conclude([job for job in jobs if not job.round], finished=True)
+                for tuning in tunings:
+                    tuning.search.measure_generation(tuning.generation)
+                    tuning.generation = tuning.search.next_generation()
+                self._conclude(
+                    [tuning for tuning in tunings if not tuning.generation], finished=True
+                )
 
-    def _next_batch(self, busy: list[_Job]) -> list[_Job]:
-        """Return the idle jobs, with new ones until their rounds fill the compilers."""
-        batch = [job for job in self._active if job not in busy]
-        kernels = sum(len(job.round) for job in batch)
-        room = _ACTIVE_BYTES - sum(job.footprint for job in self._active)
+    def _next_batch(self, busy: list[_Tuning]) -> list[_Tuning]:
+        """Return the idle tunings, with new ones until their generations fill the compilers."""
+        batch = [tuning for tuning in self._active if tuning not in busy]
+        kernels = sum(len(tuning.generation) for tuning in batch)
+        room = _ACTIVE_BYTES - sum(tuning.footprint for tuning in self._active)
         admitted: list[tuple[Case, list[Kernel]]] = []
         while self._waiting and kernels < self._batch_size:
             footprint = self._bench.footprint(self._waiting[0])
@@ -119,8 +125,8 @@ class Tuner:
             admitted.append((case, self._starts(case.problem)))
             kernels, room = kernels + len(admitted[-1][1]), room - footprint
 
-        def start(case: Case, starts: list[Kernel]) -> _Job:
-            return _Job(self._bench, case, starts, self._deadline)
+        def start(case: Case, starts: list[Kernel]) -> _Tuning:
+            return _Tuning(self._bench, case, starts, self._deadline)
 
         with threadpool_limits(1), ThreadPoolExecutor(core_count()) as threads:
             started = list(threads.map(lambda each: start(*each), admitted))
@@ -129,8 +135,8 @@ class Tuner:
 
     def _starts(self, problem: Problem) -> list[Kernel]:
         """Return the incumbent, the winners of neighbours and the other schedule, and guesses."""
-        target = self._backend.target
-        known = knowledge(target, self._backend.model)
+        target = self._device.target
+        known = selector(target, self._device.model)
         twin = known.choose(replace(problem, deterministic=not problem.deterministic)).kernel
         starts = [
             self._saved_kernel(problem) or known.choose(problem).kernel,
@@ -142,19 +148,21 @@ class Tuner:
 
     def _saved_kernel(self, problem: Problem) -> Kernel | None:
         tuned = self._saved.get(problem)
-        return from_settings(tuned.settings, problem, self._backend.target) if tuned else None
+        return from_settings(tuned.settings, problem, self._device.target) if tuned else None
 
-    def _conclude(self, jobs: list[_Job], *, finished: bool) -> None:
-        backend, findings = self._backend, []
-        for job in jobs:
+    def _conclude(self, tunings: list[_Tuning], *, finished: bool) -> None:
+        device, findings = self._device, []
+        for tuning in tunings:
             tuned = before = None
-            if best := job.search.best:
-                winner, gflops, before = job.judge.decide(job.incumbent, best)
+            if best := tuning.search.best:
+                winner, gflops, before = tuning.judge.decide(tuning.incumbent, best)
                 settings = to_settings(winner.parameters)
-                tuned = Tuned(settings, gflops, backend.compiler.version, finished)
-            problem = job.case.problem
-            findings.append(Finding(problem, tuned, before, job.judge.tried, job.judge.rejected))
+                tuned = Tuned(settings, gflops, device.compiler.version, finished)
+            problem = tuning.case.problem
+            findings.append(
+                Finding(problem, tuned, before, tuning.judge.tried, tuning.judge.rejected)
+            )
         self._save({each.problem: each.tuned for each in findings if each.tuned})
-        self._active = [job for job in self._active if job not in jobs]
+        self._active = [tuning for tuning in self._active if tuning not in tunings]
         for finding in findings:
             self._report(finding)

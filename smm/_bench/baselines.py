@@ -11,7 +11,7 @@ from smm._bench.blas import Cublas, GpuBlas, Hipblas, HostBlas
 from smm._bench.sweep import Baseline
 from smm._bench.trials import Contender, Trial
 from smm._core.errors import SmmError
-from smm._devices.device import Backend
+from smm._devices.device import Device
 from smm._stacks.kernels.catalogue import naive_kernel
 from smm._stacks.selection.choice import Choice
 
@@ -30,27 +30,27 @@ def require(module: str, package: str, purpose: str) -> ModuleType:
         raise SmmError(f"{purpose} needs {package} ({error}): pip install {package}") from error
 
 
-def open_gpu_blas(backend: Backend) -> GpuBlas:
+def open_gpu_blas(device: Device) -> GpuBlas:
     """Return cuBLAS, or its counterpart on an AMD GPU."""
-    if backend.target.platform == "hip":
-        return Hipblas(backend)
-    return Cublas(backend, require("cuda.pathfinder", "cuda-pathfinder", "a cuBLAS baseline"))
+    if device.target.platform == "hip":
+        return Hipblas(device)
+    return Cublas(device, require("cuda.pathfinder", "cuda-pathfinder", "a cuBLAS baseline"))
 
 
-def _open_naive(backend: Backend) -> Opened:
+def _open_naive(device: Device) -> Opened:
     def naive(trial: Trial) -> Contender:
         problem = dataclasses.replace(trial.problem, dbcsr=False)
-        return trial.planned(Choice(naive_kernel(problem, backend.target), "predicted"))
+        return trial.planned(Choice(naive_kernel(problem, device.target), "predicted"))
 
-    how = "plain loops" if backend.is_host else "one thread"
+    how = "plain loops" if device.is_host else "one thread"
     return Opened(naive, f"{how} for each element; the summation into C is inside the figure")
 
 
-def _open_blas(backend: Backend) -> Opened:
-    if backend.is_host:
+def _open_blas(device: Device) -> Opened:
+    if device.is_host:
         about = "SciPy's BLAS, a GEMM for each entry; the summation into C is inside the figure"
         return Opened(HostBlas(), about)
-    blas = open_gpu_blas(backend)
+    blas = open_gpu_blas(device)
     return Opened(
         blas,
         f"{blas.name}'s batched GEMM; the summation into C is left out, except in the plain GEMM "
@@ -58,9 +58,9 @@ def _open_blas(backend: Backend) -> Opened:
     )
 
 
-def _open_torch(backend: Backend) -> Opened:
+def _open_torch(device: Device) -> Opened:
     torch = require("torch", "torch", "the torch baseline")
-    if not (backend.is_host or torch.cuda.is_available()):
+    if not (device.is_host or torch.cuda.is_available()):
         raise SmmError("this PyTorch cannot use the GPU; install a build for CUDA or ROCm")
     about = "gather, bmm and index_add_; the summation into C is inside the figure"
     return Opened(partial(_torch, torch), about)
@@ -68,8 +68,8 @@ def _open_torch(backend: Backend) -> Opened:
 
 def _torch(torch: Any, trial: Trial) -> Contender:
     # PyTorch calls an AMD GPU "cuda" too.
-    tensor = partial(torch.as_tensor, device=trial.backend.name.replace("hip", "cuda"))
-    a, b, c = map(tensor, (trial.a, trial.b, trial.c))
+    tensor = partial(torch.as_tensor, device=trial.device.name.replace("hip", "cuda"))
+    a, b, c = map(tensor, trial.exported)
     ia, ib, ic = (tensor(column.astype("int64")) for column in trial.workload.stack.T)
 
     def gather(blocks: Any, indices: Any, op: str) -> Any:
@@ -80,7 +80,7 @@ def _torch(torch: Any, trial: Trial) -> Contender:
     return Contender(lambda: c.index_add_(0, ic, gather(a, ia, op_a).bmm(gather(b, ib, op_b))))
 
 
-BASELINES: dict[str, Callable[[Backend], Opened]] = {
+BASELINES: dict[str, Callable[[Device], Opened]] = {
     "naive": _open_naive,
     "blas": _open_blas,
     "torch": _open_torch,

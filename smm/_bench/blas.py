@@ -3,7 +3,6 @@
 import ctypes
 from abc import ABC, abstractmethod
 from ctypes import byref, c_void_p
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,11 @@ from numpy.typing import NDArray
 from smm._bench.checking import add_blocks
 from smm._bench.trials import Contender, Trial
 from smm._codegen.rendering import render
+from smm._core.arrays import Array
 from smm._core.checks import BLAS_LETTERS
 from smm._core.errors import DeviceError
-from smm._core.threads import run_on_threads, thread_count
-from smm._devices.cpu import CpuBackend
+from smm._core.threads import thread_count
+from smm._devices.device import Device, Launch
 from smm._stacks.problem import OPS, Problem
 
 _LARGEST_UNTHREADED = 64**3
@@ -29,23 +29,23 @@ class HostBlas:
     def __call__(self, trial: Trial) -> Contender:
         from scipy.linalg import cython_blas
 
-        backend, problem, runs = trial.backend, trial.problem, trial.workload.runs
-        assert isinstance(backend, CpuBackend)
+        device, problem, runs = trial.device, trial.problem, trial.workload.runs
         gemm = _capsule_pointer(cython_blas.__pyx_capi__[f"{BLAS_LETTERS[problem.dtype]}gemm"])
-        loop = backend.load(render("blas", "smm_blas_loop", backend.target, problem=problem))
-        arrays = [c_void_p(each.ctypes.data) for each in (trial.a, trial.b, trial.c, runs.entries)]
+        source = render(
+            "bench/blas", "smm_blas", device.target, dtype=problem.dtype, problem=problem
+        )
         threads = thread_count() if np.prod(problem.triplet) < _LARGEST_UNTHREADED else 1
-        cuts = np.linspace(0, len(runs), threads * _PIECES_PER_THREAD + 1).astype(int)
-        bounds = np.unique(runs.bounds[cuts]).tolist()
+        edges = np.linspace(0, len(runs), threads * _PIECES_PER_THREAD + 1).astype(int)
+        bounds = np.unique(runs.bounds[edges])
+        launch = Launch(
+            device.load(source), threads, gemm=gemm, a=trial.a, b=trial.b, c=trial.c,
+            entries=device.upload(runs.entries), bounds=device.upload(bounds),
+            tasks=len(bounds) - 1, claim=1, next_task=0,
+        )  # fmt: skip
 
         def call() -> None:
-            pieces = reversed(list(pairwise(bounds)))
-
-            def work() -> None:
-                for first, end in pieces:
-                    loop(gemm, *arrays, first, end)
-
-            run_on_threads(work, threads)
+            with device.queue() as queue:
+                launch(queue)
 
         return Contender(call)
 
@@ -55,14 +55,14 @@ class GpuBlas(ABC):
 
     name: str
 
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
+    def __init__(self, device: Device) -> None:
+        self._device = device
 
     @abstractmethod
     def _gemm(self, letter: str, is_batched: bool, ops: tuple[str, str], *arguments: Any) -> None:
         """Call the GEMM for a dtype's letter, with the arguments that follow the two ops."""
 
-    def gemm(self, problem: Problem, arrays: list[Any], beta: int, batch: int = 0) -> None:
+    def gemm(self, problem: Problem, arrays: list[Array], beta: int, batch: int = 0) -> None:
         """Start c = a b + beta c, with beta 0 or 1. For a batch, the arrays hold pointers."""
         (m, n, k), (a_shape, b_shape, _) = problem.triplet, problem.block_shapes
         a, b, c = (c_void_p(array.pointer) for array in arrays)
@@ -74,22 +74,22 @@ class GpuBlas(ABC):
         )  # fmt: skip
 
     def __call__(self, trial: Trial) -> Contender:
-        backend, problem, entries = self._backend, trial.problem, trial.workload.runs.entries
+        device, problem, entries = self._device, trial.problem, trial.workload.runs.entries
         m, n, _ = problem.triplet
         if len(entries) == 1:
             return Contender(lambda: self.gemm(problem, [trial.a, trial.b, trial.c], beta=1))
 
-        products = backend.empty((len(entries), m, n), problem.dtype)
+        products = device.empty((len(entries), m, n), problem.dtype)
         indices = np.stack([entries[:, 0], entries[:, 1], np.arange(len(entries))])
         arrays = zip((trial.a, trial.b, products), indices, problem.block_sizes, strict=True)
         pointers = [
-            backend.upload(array.pointer + index * size * problem.itemsize)
+            device.upload(array.pointer + index * size * problem.itemsize)
             for array, index, size in arrays
         ]
 
         def result() -> NDArray[Any]:
             c = trial.host_c.copy()
-            add_blocks(c, entries[:, 2], backend.download(products))
+            add_blocks(c, entries[:, 2], device.download(products))
             return c
 
         return Contender(lambda: self.gemm(problem, pointers, 0, len(entries)), result)
@@ -98,8 +98,8 @@ class GpuBlas(ABC):
 class Cublas(GpuBlas):
     name = "cuBLAS"
 
-    def __init__(self, backend: Any, pathfinder: Any) -> None:
-        super().__init__(backend)
+    def __init__(self, device: Device, pathfinder: Any) -> None:
+        super().__init__(device)
         self._handle = c_void_p()
         try:
             self._library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
@@ -114,7 +114,7 @@ class Cublas(GpuBlas):
         self._call(name, self._handle, *map(OPS.index, ops), *arguments)
 
     def _call(self, name: str, *arguments: Any) -> None:
-        with self._backend.current():
+        with self._device.current():
             status = getattr(self._library, name)(*arguments)
         if status:
             raise DeviceError(f"{name} failed with status {status}")
@@ -123,22 +123,22 @@ class Cublas(GpuBlas):
 class Hipblas(GpuBlas):
     name = "hipBLAS"
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, device: Device) -> None:
         from smm._devices.hip import runtime
 
-        super().__init__(backend)
+        super().__init__(device)
         self._runtime = runtime
-        with backend.current():
+        with device.current():
             self._handle = runtime.call_blas("hipblasCreate")
 
     def _gemm(self, letter: str, is_batched: bool, ops: tuple[str, str], *arguments: Any) -> None:
         runtime, name = self._runtime, f"hipblas{letter}gemm{'Batched' * is_batched}"
-        with self._backend.current():
+        with self._device.current():
             runtime.call_blas(name, self._handle, *map(runtime.blas_operation, ops), *arguments)
 
 
-def _capsule_pointer(capsule: Any) -> c_void_p:
+def _capsule_pointer(capsule: Any) -> int:
     api = ctypes.pythonapi
     name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
     pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return c_void_p(pointer(("PyCapsule_GetPointer", api))(capsule, name(capsule)))
+    return int(pointer(("PyCapsule_GetPointer", api))(capsule, name(capsule)))

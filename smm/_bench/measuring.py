@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from smm._devices.device import Backend, Timing
+from smm._devices.device import Device, Queue, Timing
 
 _MOST_REPEATS = 20
 
@@ -17,13 +17,22 @@ class Method:
     rounds: int = 5
     round_seconds: float = 0.1
 
-    def time(self, backend: Backend, call: Callable[[], object]) -> Timing:
+    def time(self, device: Device, call: Callable[[], object]) -> Timing:
         """Return the seconds for one call."""
         for _ in range(self.warmup):
             call()
-        repeat = self.repeat or self.repeat_for(backend.time(call, 1).device)
-        timings = [backend.time(call, repeat) for _ in range(self.rounds)]
+        repeat = self.repeat or self.repeat_for(device.time(call, 1).device)
+        timings = [device.time(call, repeat) for _ in range(self.rounds)]
         return Timing(*map(statistics.median, zip(*timings, strict=True)))
+
+    def time_queued(self, device: Device, work: Callable[[Queue], object]) -> float:
+        """Return the device's seconds for work that is given a queue."""
+
+        def call() -> None:
+            with device.queue() as queue:
+                work(queue)
+
+        return self.time(device, call).device
 
     def repeat_for(self, seconds: float) -> int:
         return max(1, min(_MOST_REPEATS, int(self.round_seconds / max(seconds, 1e-9))))

@@ -1,6 +1,5 @@
 """Checking and timing `pack` and `unpack`, beside a plain copy."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smm._bench.measuring import Method
-from smm._core.arrays import operand
+from smm._core.arrays import Array
 from smm._core.errors import CompileError, DeviceError, SmmValueError, host_memory
-from smm._devices.device import Backend
+from smm._devices.device import Device, Queue
 from smm._layout.packing import move
 from smm._layout.patches import Tiling
 
@@ -49,7 +48,7 @@ class PackingResult:
 
 def time_packing(
     direction: Literal["pack", "unpack"],
-    backend: Backend,
+    device: Device,
     dtype: str,
     tile: tuple[int, int],
     shape: tuple[int, int],
@@ -57,7 +56,7 @@ def time_packing(
 ) -> Iterator[PackingResult]:
     """Compare every element of each variant with NumPy, and time those that are right."""
     with host_memory():
-        bench = _Bench(backend, np.dtype(dtype), shape, tile, direction == "unpack", method)
+        bench = _Bench(device, np.dtype(dtype), shape, tile, direction == "unpack", method)
         for variant in VARIANTS:
             yield bench.measure(variant)
 
@@ -90,10 +89,10 @@ class _Bench:
     """One matrix. On the host an element is a row of 32-bit words, so that bits are compared."""
 
     def __init__(
-        self, backend: Backend, dtype: np.dtype[Any], shape: tuple[int, int], tile: tuple[int, int],
+        self, device: Device, dtype: np.dtype[Any], shape: tuple[int, int], tile: tuple[int, int],
         unpacks: bool, method: Method,
     ) -> None:  # fmt: skip
-        self._backend, self._dtype, self._shape, self._tile = backend, dtype, shape, tile
+        self._device, self._dtype, self._shape, self._tile = device, dtype, shape, tile
         self._unpacks, self._method = unpacks, method
         down, across = Tiling(*tile, dtype.itemsize).counts(shape)
         padded_shape = down * tile[0], across * tile[1], dtype.itemsize // 4
@@ -104,23 +103,23 @@ class _Bench:
         self._tiles = padded.reshape(down, tile[0], across, tile[1], -1).swapaxes(1, 2)
 
     def measure(self, variant: str) -> PackingResult:
-        backend, (inner, outer) = self._backend, VARIANTS[variant]
+        device, (inner, outer) = self._device, VARIANTS[variant]
         tiles = self._tiles.swapaxes(2, 3) if inner else self._tiles
         tiles = tiles.swapaxes(0, 1) if outer else tiles
         given, expected = (tiles, self._matrix) if self._unpacks else (self._matrix, tiles)
         source = self._upload(np.ascontiguousarray(given))
         destination = self._upload(np.full(expected.shape, _UNWRITTEN, np.uint32))
         sides = (destination, source) if self._unpacks else (source, destination)
-        call = functools.partial(
-            move, backend, Tiling(*self._tile, self._dtype.itemsize, inner, outer),
-            operand("matrix", sides[0]), operand("tiles", sides[1]), unpacks=self._unpacks,
-        )  # fmt: skip
+        tiling = Tiling(*self._tile, self._dtype.itemsize, inner, outer)
 
-        error = self._fault(call, destination, expected)
-        seconds = None if error else self._seconds(call)
+        def work(queue: Queue) -> None:
+            move(queue, tiling, *sides, unpacks=self._unpacks)
+
+        error = self._fault(work, destination, expected)
+        seconds = None if error else self._method.time_queued(device, work)
         # The copy overwrites the result, so it comes last.
-        flat = (backend.view(each, 0, (math.prod(self._shape),)) for each in (destination, source))
-        copy_seconds = self._seconds(functools.partial(backend.copy, *flat))
+        flat = [each.view(0, math.prod(self._shape)) for each in (destination, source)]
+        copy_seconds = self._method.time_queued(device, lambda queue: queue.copy(*flat))
         copy_speed = 2 * self._matrix.nbytes / copy_seconds / 1e9
         if seconds is None:
             return PackingResult(variant, *self._shape, False, copy_speed, failure=error)
@@ -130,21 +129,21 @@ class _Bench:
             variant, *self._shape, True, copy_speed, seconds, speed, speed / copy_speed
         )
 
-    def _upload(self, words: Words) -> Any:
-        return self._backend.upload(words.view(self._dtype).reshape(words.shape[:-1]))
+    def _upload(self, words: Words) -> Array:
+        return self._device.upload(words.view(self._dtype).reshape(words.shape[:-1]))
 
-    def _fault(self, call: Callable[[], None], destination: Any, expected: Words) -> str | None:
+    def _fault(
+        self, work: Callable[[Queue], None], destination: Array, expected: Words
+    ) -> str | None:
         try:
-            call()
+            with self._device.queue() as queue:
+                work(queue)
         except (CompileError, DeviceError) as error:
             return str(error)
-        found = self._backend.download(destination).view(np.uint32).reshape(expected.shape)
+        found = self._device.download(destination).view(np.uint32).reshape(expected.shape)
         wrong, step = 0, max(_COMPARED_WORDS // expected[0].size, 1)
         for start in range(0, len(expected), step):
             differs = found[start : start + step] != expected[start : start + step]
             if differs.any():
                 wrong += int(differs.any(axis=-1).sum())
         return f"{wrong:,} of {expected[..., 0].size:,} elements are wrong" if wrong else None
-
-    def _seconds(self, call: Callable[[], None]) -> float:
-        return self._method.time(self._backend, call).device

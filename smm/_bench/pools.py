@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from smm._core.arrays import Array
 from smm._core.threads import core_count
-from smm._devices.device import Backend
+from smm._devices.device import Device
 
 LARGEST_VALUES = {"random": 1, "integer": 4}
 """For each kind of data, the bound on a real or imaginary part."""
@@ -20,8 +21,8 @@ _ALIGNMENT = 64
 class Pool:
     """The same numbers on the host and on the device."""
 
-    def __init__(self, backend: Backend, dtype: str, elements: int, init: str, seed: int) -> None:
-        self._backend, self.largest = backend, LARGEST_VALUES[init]
+    def __init__(self, device: Device, dtype: str, elements: int, init: str, seed: int) -> None:
+        self.largest = LARGEST_VALUES[init]
         self._host = np.empty(elements, dtype)
         reals = self._host.view(self._host.real.dtype)
 
@@ -34,19 +35,19 @@ class Pool:
 
         with ThreadPoolExecutor(core_count()) as threads:
             list(threads.map(fill, range(0, len(reals), _PIECE)))
-        self._device = backend.upload(self._host)
+        self._on_device = device.upload(self._host)
 
     @staticmethod
     def elements_for(shapes: tuple[tuple[int, ...], ...]) -> int:
         """Return how large a pool must be to hold arrays of these shapes."""
         return sum(math.prod(shape) + _ALIGNMENT for shape in shapes)
 
-    def take(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[list[NDArray[Any]], list[Any]]:
+    def take(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[list[NDArray[Any]], list[Array]]:
         """Return arrays that do not overlap: on the host, and on the device."""
-        host, device, start = [], [], 0
+        host, on_device, start = [], [], 0
         for shape in shapes:
             size = math.prod(shape)
             host.append(self._host[start : start + size].reshape(shape))
-            device.append(self._backend.view(self._device, start, shape))
+            on_device.append(self._on_device.view(start, *shape))
             start += size + -size % _ALIGNMENT
-        return host, device
+        return host, on_device

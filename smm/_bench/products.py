@@ -15,7 +15,7 @@ from smm._bench.baselines import open_gpu_blas
 from smm._bench.patterns import BlockPattern
 from smm._bench.product_check import HostBlocks, ProductCheck
 from smm._core.errors import SmmError, host_memory
-from smm._devices.device import Backend
+from smm._devices.device import Device
 from smm._matrix.matrix import BlockMatrix
 from smm._matrix.products import matmul, plan_matmul
 from smm._stacks.problem import Problem, Triplet
@@ -38,7 +38,7 @@ def time_product(
 
 
 def measure(
-    backend: Backend,
+    device: Device,
     pattern: BlockPattern,
     dtype: str,
     eps: float,
@@ -53,15 +53,15 @@ def measure(
     check = ProductCheck(HostBlocks(arrays[0]), HostBlocks(arrays[1]), seed)
 
     def operands() -> list[BlockMatrix]:
-        return [BlockMatrix.from_blocks(*each, device=backend.name) for each in arrays]
+        return [BlockMatrix.from_blocks(*each, device=device.name) for each in arrays]
 
     def milliseconds(call: Callable[[], object], repeat: int = repeat) -> float:
         times = []
         for _ in range(repeat):
-            backend.synchronize()
+            device.synchronize()
             start = time.perf_counter()
             call()
-            backend.synchronize()
+            device.synchronize()
             times.append(time.perf_counter() - start)
         return statistics.median(times) * 1e3
 
@@ -92,25 +92,26 @@ def measure(
     return results
 
 
-def _open_scipy(backend: Backend) -> Baseline:
+def _open_scipy(device: Device) -> Baseline:
     def baseline(a: BlockMatrix, b: BlockMatrix) -> Any:
         return partial(operator.matmul, a.to_scipy(), b.to_scipy()), lambda product: product
 
     return baseline
 
 
-def _open_dense(backend: Backend) -> Baseline:
-    blas = None if backend.is_host else open_gpu_blas(backend)
+def _open_dense(device: Device) -> Baseline:
+    blas = None if device.is_host else open_gpu_blas(device)
 
     def baseline(a: BlockMatrix, b: BlockMatrix) -> Any:
-        arrays = [each._values.to_dense(each.shape) for each in (a, b)]
+        arrays = [each.to_dense() for each in (a, b)]
         if blas is None:
             return partial(np.matmul, *arrays), lambda product: product
         problem = Problem(Triplet(*a.shape, a.shape[0]), a.dtype.name)
-        c = backend.empty(a.shape, a.dtype)
-        return partial(blas.gemm, problem, [*arrays, c], beta=0), lambda _: backend.download(c)
+        c = device.empty(a.shape, a.dtype)
+        call = partial(blas.gemm, problem, [*map(device.upload, arrays), c], beta=0)
+        return call, lambda _: device.download(c)
 
     return baseline
 
 
-BASELINES: dict[str, Callable[[Backend], Baseline]] = {"scipy": _open_scipy, "dense": _open_dense}
+BASELINES: dict[str, Callable[[Device], Baseline]] = {"scipy": _open_scipy, "dense": _open_dense}

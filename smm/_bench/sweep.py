@@ -15,7 +15,7 @@ from smm._core.errors import SmmError
 from smm._core.threads import core_count
 from smm._stacks.kernels.catalogue import to_settings
 from smm._stacks.problem import Problem
-from smm._stacks.selection.choice import Choice, knowledge
+from smm._stacks.selection.choice import Choice, selector
 
 _GROUP_BYTES = 2 * 2**30
 
@@ -56,12 +56,12 @@ def sweep(
     bench: Bench, cases: Sequence[Case], method: Method, baselines: Mapping[str, Baseline]
 ) -> Iterator[Result]:
     """Yield each case's result, in order. A failure ends only its own case."""
-    backend = bench.backend
+    device = bench.device
     for group in _groups(bench, cases):
-        known = knowledge(backend.target, backend.model)
+        known = selector(device.target, device.model)
         choices = [known.choose(case.problem) for case in group]
         kernels = [choice.kernel for choice in choices]
-        backend.compiler.build_ahead(list(map(bench.source, group, kernels)))
+        device.compiler.build_ahead(list(map(bench.source, group, kernels)))
         for case in group:
             bench.pool(case.problem.dtype)
         with threadpool_limits(1), ThreadPoolExecutor(core_count()) as threads:
@@ -74,7 +74,7 @@ def sweep(
 
 def _groups(bench: Bench, cases: Sequence[Case]) -> Iterator[list[Case]]:
     """Cut the cases into groups that keep the compilers busy and fit in memory."""
-    most = core_count() * max(2, bench.backend.compiler.bundle)
+    most = core_count() * max(2, bench.device.compiler.bundle)
     group: list[Case] = []
     total = 0
     for case in cases:
@@ -127,6 +127,6 @@ def _try_baseline(trial: Trial, baseline: Baseline, method: Method) -> Outcome:
 
 
 def _time(trial: Trial, contender: Contender, method: Method, max_error: float | None) -> Outcome:
-    seconds, host_seconds = method.time(trial.backend, contender.call)
+    seconds, host_seconds = method.time(trial.device, contender.call)
     gflops, gbytes = trial.flops / seconds / 1e9, trial.requested_bytes / seconds / 1e9
     return Outcome(max_error, None, seconds, host_seconds, gflops, gbytes)

@@ -1,5 +1,6 @@
 """One problem with its data and NumPy's answer, ready for any kernel to try."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,10 +13,10 @@ from smm import dbcsr
 from smm._bench.checking import Reference, Verdict
 from smm._bench.pools import Pool
 from smm._bench.workloads import make_workload, workload_size
-from smm._codegen.rendering import render_kernel
 from smm._core.errors import host_memory
-from smm._devices.device import Backend
-from smm._stacks.kernels.family import Kernel
+from smm._devices.device import Device
+from smm._stacks.kernels.family import Kernel, render_kernel
+from smm._stacks.launch import variant_for
 from smm._stacks.plans import StackPlan
 from smm._stacks.problem import Problem
 from smm._stacks.runs import Runs
@@ -47,13 +48,13 @@ class Bench:
 
     def __init__(
         self,
-        backend: Backend,
+        device: Device,
         cases: Sequence[Case],
         workload: str = "standard",
         init: str = "random",
         seed: int = 0,
     ) -> None:
-        self.backend, self.workload, self.init, self.seed = backend, workload, init, seed
+        self.device, self.workload, self.init, self.seed = device, workload, init, seed
         self._elements: dict[str, int] = {}
         self._pools: dict[str, Pool] = {}
         for case in cases:
@@ -74,7 +75,7 @@ class Bench:
         if not case.problem.dbcsr:
             with suppress(MemoryError):  # The trial will report it.
                 runs = make_workload(self.workload, case.problem, case.entries, self.seed).runs
-                kernel = self.backend.variant_for(kernel, runs, once=case.once)
+                kernel = variant_for(self.device, kernel, runs, once=case.once)
         return render_kernel(kernel).text
 
     @host_memory()
@@ -82,7 +83,7 @@ class Bench:
         """Return a dtype's pool. The first call fills it, and must not overlap another."""
         if dtype not in self._pools:
             elements = self._elements[dtype]
-            self._pools[dtype] = Pool(self.backend, dtype, elements, self.init, self.seed)
+            self._pools[dtype] = Pool(self.device, dtype, elements, self.init, self.seed)
         return self._pools[dtype]
 
 
@@ -91,13 +92,14 @@ class Trial:
 
     @host_memory()
     def __init__(self, bench: Bench, case: Case) -> None:
-        self.backend, self.problem, self._once = bench.backend, case.problem, case.once
+        self.device, self.problem, self._once = bench.device, case.problem, case.once
         self.workload = make_workload(bench.workload, case.problem, case.entries, bench.seed)
         pool = bench.pool(case.problem.dtype)
         host, (self.a, self.b, self._first_c) = pool.take(bench.shapes(case))
         self.host_c = host[2]
-        self.c = self.backend.empty(self.host_c.shape, case.problem.dtype)
-        self.backend.copy(self.c, self._first_c)
+        self.c = self.device.empty(self.host_c.shape, case.problem.dtype)
+        self.exported = [each.exported() for each in (self.a, self.b, self.c)]
+        self._reset()
         self._reference = Reference(case.problem, host, self.workload.runs, pool.largest)
 
     @property
@@ -114,26 +116,29 @@ class Trial:
     @host_memory()
     def check(self, contender: Contender) -> Verdict:
         """Run a contender once on a fresh c, and compare every element."""
-        self.backend.copy(self.c, self._first_c)
+        self._reset()
         contender.call()
-        found = contender.result() if contender.result else self.backend.download(self.c)
+        found = contender.result() if contender.result else self.device.download(self.c)
         return self._reference.judge(found)
+
+    def _reset(self) -> None:
+        with self.device.queue() as queue:
+            queue.copy(self.c, self._first_c)
 
     def planned(self, choice: Choice, runs: Runs | None = None) -> Contender:
         """Return a kernel, called through a plan."""
         counts, runs = self.workload.block_counts, runs or self.workload.runs
-        plan = StackPlan(self.backend, choice, runs, counts, once=self._once)
-        return Contender(lambda: plan(self.a, self.b, self.c))
+        plan = StackPlan(self.device, choice, runs, counts, once=self._once)
+        return Contender(lambda: plan(*self.exported))
 
     def as_users_do(self, choice: Choice) -> Contender:
         """Return the chosen kernel, prepared from the stack as it came."""
         if not self.problem.dbcsr:
             return self.planned(choice, Runs(self.workload.stack))
         offsets = self.workload.stack * np.array(self.problem.block_sizes, np.int32) + 1
-        stack = self.backend.upload(np.ascontiguousarray(offsets[:, [1, 0, 2]]))
+        stack = self.device.upload(offsets[:, [1, 0, 2]]).exported()
         b, a, c = (
-            self.backend.view(array, 0, (int(np.prod(array.shape)),))
-            for array in (self.a, self.b, self.c)
+            array.view(0, math.prod(array.shape)).exported() for array in (self.a, self.b, self.c)
         )
         triplet = self.problem.users_triplet
         return Contender(lambda: dbcsr.process(stack, a, b, c, *triplet, check=False))

@@ -1,13 +1,13 @@
-"""The compile cache: binaries on disk, shared by any number of processes without locks.
+"""The compile cache: binaries on disk, each beside its source. Processes share it without locks.
 
-A file appears by a rename and ends with a digest of its binary, so a damaged one counts as
-absent. A cache that cannot be written only costs time.
+A binary appears by a rename and ends with its own digest, so a damaged one counts as absent.
+A cache that cannot be written only costs time.
 """
 
 import hashlib
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,17 +38,20 @@ def load(key: str) -> bytes | None:
     return binary if hashlib.sha256(binary).digest() == digest else None
 
 
-def store(keys: Sequence[str], binary: bytes) -> None:
-    """Store one binary under each of the keys; they share one file's disk space."""
-    first, *others = map(_path, keys)
+def store(sources: Mapping[str, str], suffix: str, binary: bytes) -> None:
+    """Store one binary under the key of each of its sources; they share one file's disk space."""
+    first = None
     with suppress(OSError):
-        first.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(first) as temporary:
-            temporary.write_bytes(binary + hashlib.sha256(binary).digest())
-        for path in others:
-            path.parent.mkdir(exist_ok=True)
+        for key, source in sources.items():
+            path = _path(key)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.with_suffix(suffix).write_text(source)  # For people; smm never reads it.
             with replacing(path) as temporary:
-                temporary.hardlink_to(first)
+                if first:
+                    temporary.hardlink_to(first)
+                else:
+                    temporary.write_bytes(binary + hashlib.sha256(binary).digest())
+            first = path
 
 
 def executable_scratch() -> "tempfile.TemporaryDirectory[str]":

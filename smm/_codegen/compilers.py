@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from smm._codegen import cache
-from smm._codegen.targets import DEFAULT_ARCHS, PLATFORMS, Target, cpu_target, gpu_target
+from smm._codegen.targets import DEFAULT_ARCHS, PLATFORMS, SUFFIXES, Target, cpu_target, gpu_target
 from smm._core.errors import CompileError, SmmValueError
 from smm._core.integers import ceil_div
 from smm._core.threads import core_count
@@ -31,7 +31,9 @@ class Compiler(ABC):
     """One line that names the tool and its release."""
     identity: tuple[str, ...]
     """Everything besides the source that decides the binary."""
+    platform: str
     suffix: str
+    """Of a binary's file."""
     bundle = 1
     """How many sources may share one call, and so one binary."""
 
@@ -59,7 +61,7 @@ class Compiler(ABC):
 
     def _compile_and_store(self, sources: Sequence[str]) -> bytes:
         binary = self.compile("\n".join(sources))
-        cache.store([self._key(source) for source in sources], binary)
+        cache.store({self._key(each): each for each in sources}, SUFFIXES[self.platform], binary)
         return binary
 
     def _key(self, source: str) -> str:
@@ -69,7 +71,7 @@ class Compiler(ABC):
 class Nvcc(Compiler):
     """NVIDIA's compiler. Reading its headers takes longer than most kernels, hence the bundles."""
 
-    suffix = ".cubin"
+    platform, suffix = "cuda", ".cubin"
     bundle = 8
     _REMEDY = (
         "Use an nvcc that supports this architecture, first on the PATH or named by $SMM_NVCC; "
@@ -94,7 +96,7 @@ class Nvcc(Compiler):
 class CCompiler(Compiler):
     """The system's C compiler: GCC or Clang, since the kernels use their vector extensions."""
 
-    suffix = ".so"
+    platform, suffix = "c", ".so"
     _REMEDY = "Set $CC to a GCC or Clang that supports this architecture."
 
     def __init__(self, arch: Any = "native") -> None:
@@ -116,7 +118,7 @@ class CCompiler(Compiler):
 class Hiprtc(Compiler):
     """AMD's run-time compiler, a library that needs no GPU."""
 
-    suffix = ".hsaco"
+    platform, suffix = "hip", ".hsaco"
 
     def __init__(self, arch: str) -> None:
         self._library = _load_hiprtc(os.environ.get("ROCM_PATH", ""))

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from smm._codegen.targets import Target
+from smm._core.errors import UnfitError
 from smm._core.integers import ceil_div
-from smm._stacks.kernels.family import UnfitError
-from smm._stacks.problem import Problem
 
 ENGINES = ("mma", "mfma", "mfma4", "fma")
 
@@ -21,55 +23,55 @@ class Engine:
     rows: int
     columns: int
     step: int
-    cells: int
+    accumulators: int
     """The elements of one fragment of C that one lane holds."""
-    is_double: bool
-    value_bytes: int
-    element_bytes: int
+    stored: np.dtype[Any]
+    summed: np.dtype[Any]
     pairs_rows: bool = False
     """Whether one instruction takes two fragments, one above the other, in the time of one."""
 
     @property
+    def value_bytes(self) -> int:
+        return self.summed.itemsize
+
+    @property
     def slowness(self) -> int:
         """The time for a multiply-add, where the card's fastest engine takes 1."""
-        return 2 if self.name == "mfma4" or (self.name == "fma" and self.is_double) else 1
+        return 2 if self.name == "mfma4" or (self.name == "fma" and self.summed.char in "dD") else 1
 
 
-def make_engine(name: str, problem: Problem, target: Target) -> Engine:
+def make_engine(name: str, dtype: np.dtype[Any], target: Target) -> Engine:
     """Return an engine. On tensor and matrix cores, single precision is summed in double."""
-    size = problem.itemsize
     if name == "fma":
-        return Engine("fma", 8, target.warp // 8, 1, 1, problem.is_double, size, size)
-    if name not in _matrix_engines(problem, target):
+        return Engine("fma", 8, target.warp // 8, 1, 1, dtype, dtype)
+    if name not in _matrix_engines(dtype, target):
         raise UnfitError
-    side, value_bytes = _FRAGMENT_SIDES[name], 16 if problem.is_complex else 8
-    cells = side * side // target.warp
-    return Engine(name, side, side, 4, cells, True, value_bytes, size, target.capability >= 90)
+    side, wide = _FRAGMENT_SIDES[name], np.promote_types(dtype, np.float64)
+    return Engine(name, side, side, 4, side**2 // target.warp, dtype, wide, target.capability >= 90)
 
 
-def usable_engines(problem: Problem, target: Target) -> list[Engine]:
+def usable_engines(dtype: np.dtype[Any], target: Target) -> list[Engine]:
     """Return the engines worth trying for a dtype, the likelier first."""
-    names = _matrix_engines(problem, target)
-    if not names or not problem.is_double:
+    names = _matrix_engines(dtype, target)
+    if not names or dtype.char in "fF":
         names += ("fma",)
-    return [make_engine(name, problem, target) for name in names]
+    return [make_engine(name, dtype, target) for name in names]
 
 
-def engines_for_shape(problem: Problem, target: Target) -> list[Engine]:
+def engines_for_shape(m: int, n: int, dtype: np.dtype[Any], target: Target) -> list[Engine]:
     """The same for one shape, with small fragments first if they spare more than they cost."""
-    m, n, _ = problem.triplet
-    engines = usable_engines(problem, target)
+    engines = usable_engines(dtype, target)
 
     def cost(engine: Engine) -> int:
         padded = WarpTile(engine, ceil_div(m, engine.rows), ceil_div(n, engine.columns))
         return padded.rows * padded.columns * engine.slowness
 
-    matrix = len(_matrix_engines(problem, target))
+    matrix = len(_matrix_engines(dtype, target))
     return [*sorted(engines[:matrix], key=cost), *engines[matrix:]]
 
 
-def _matrix_engines(problem: Problem, target: Target) -> tuple[str, ...]:
-    if not (problem.is_double or target.has_fast_float64):
+def _matrix_engines(dtype: np.dtype[Any], target: Target) -> tuple[str, ...]:
+    if not (dtype.char in "dD" or target.has_fast_float64):
         return ()
     if target.has_matrix_cores:
         return "mfma", "mfma4"
@@ -93,18 +95,18 @@ class WarpTile:
         return self.column_fragments * self.engine.columns
 
     @property
-    def sums(self) -> int:
-        """The values that one lane accumulates."""
-        return self.row_fragments * self.column_fragments * self.engine.cells
+    def accumulators(self) -> int:
+        """In one lane."""
+        return self.row_fragments * self.column_fragments * self.engine.accumulators
 
     @property
-    def sum_registers(self) -> int:
-        return self.sums * self.engine.value_bytes // 4
+    def accumulator_registers(self) -> int:
+        return self.accumulators * self.engine.value_bytes // 4
 
     @property
     def step_registers(self) -> int:
         """The registers that hold one step's fragments of A and B."""
-        return (self.row_fragments + self.column_fragments) * self.engine.element_bytes // 4
+        return (self.row_fragments + self.column_fragments) * self.engine.stored.itemsize // 4
 
     @property
     def paired_fragments(self) -> int:

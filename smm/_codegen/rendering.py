@@ -2,65 +2,53 @@
 
 import functools
 import hashlib
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from smm._codegen.source import Declarations, Source
 from smm._codegen.targets import Target
-from smm._core.checks import BLAS_LETTERS
 from smm._core.files import DATA_ROOT
-from smm._stacks.kernels.family import Kernel, Layout
-from smm._stacks.kernels.gpu import real_type
-from smm._stacks.problem import Problem
 
 if TYPE_CHECKING:
     import jinja2
 
 
-@dataclass(frozen=True)
-class Source:
-    """A self-contained source file, and the name of the function to call in it."""
-
-    name: str
-    text: str
-
-
-def render_kernel(kernel: Kernel) -> Source:
-    """Render a stack kernel."""
-    family = kernel.parameters.family
-    return _render_kernel(family, kernel.problem, kernel.target, kernel.layout, kernel.hinted)
-
-
-def render(template: str, name: str, target: Target, **values: Any) -> Source:
-    """Render templates/c/TEMPLATE.j2 or gpu/TEMPLATE.j2, or FOLDER/TEMPLATE.j2, as `name`."""
-    folder = "" if "/" in template else "c/" if target.platform == "c" else "gpu/"
-    text = _environment().get_template(f"{folder}{template}.j2")
-    return Source(name, text.render(name=name, target=target, **values))
-
-
-def number_settings(dtype: Any) -> dict[str, Any]:
-    """Return what a template that serves every dtype must know of one."""
-    dtype = np.dtype(dtype)
-    return {"is_complex": dtype.kind == "c", "real": real_type(dtype.char in "dD")}
-
-
-def kernel_stem(problem: Problem) -> str:
-    """Return a name for a problem, such as smm_d_23x23x23_nn_atomic."""
-    triplet, letter = problem.users_triplet, BLAS_LETTERS[problem.dtype]
-    if problem.dbcsr:
-        return f"smm_{letter}_{triplet}_dbcsr"
-    return f"smm_{letter}_{triplet}_{problem.op_a}{problem.op_b}_{problem.schedule}".lower()
-
-
-@functools.lru_cache(maxsize=2048)
-def _render_kernel(
-    family: str, problem: Problem, target: Target, layout: Layout, hinted: bool
+def render(
+    template: str,
+    name: str,
+    target: Target,
+    *,
+    dtype: DTypeLike = "float64",
+    summed: DTypeLike | None = None,
+    threads: int = 1,
+    shared_bytes: int = 0,
+    **values: Any,
 ) -> Source:
-    # The digest tells a problem's candidates apart when they share one binary.
-    digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:6]
-    name = f"{kernel_stem(problem)}_{digest}" + "_hinted" * hinted
-    return render(family, name, target, problem=problem, layout=layout, hinted=hinted)
+    """Render templates/TEMPLATE.j2 as the kernel `name`.
+
+    Its type `element` has the dtype, and `value` has `summed`, which is the same by default.
+    """
+    dtype = np.dtype(dtype)
+    summed = dtype if summed is None else summed
+    declare = Declarations(on_host=target.platform == "c", element=dtype, value=summed)
+    text = _environment().get_template(f"{template}.j2").render(
+        name=name, target=target, declare=declare, threads=threads, shared_bytes=shared_bytes,
+        dtype=dtype, is_complex=dtype.kind == "c", real=real_type(dtype),
+        summed_real=real_type(summed), **values,
+    )  # fmt: skip
+    return Source(name, text, declare.declared, threads, shared_bytes)
+
+
+def real_type(dtype: DTypeLike) -> str:
+    """Return the C type of a dtype's real part."""
+    return "double" if np.dtype(dtype).char in "dD" else "float"
+
+
+def digest(settings: object) -> str:
+    """Return the end of a kernel's name, which tells it from its variants in a shared binary."""
+    return hashlib.sha256(repr(settings).encode()).hexdigest()[:6]
 
 
 @functools.cache

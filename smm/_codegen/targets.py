@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from smm._codegen.fitted import Cpu, Fitted, Sm90
 from smm._core.errors import SmmValueError
 
 PLATFORMS = ("cuda", "hip", "c")
@@ -47,14 +48,13 @@ class Target:
         return self.capability >= 80
 
     @property
-    def has_bulk_copies(self) -> bool:
-        """Whether an engine copies from global to shared memory, and signals the end."""
+    def has_tma(self) -> bool:
+        """Whether the tensor memory accelerator exists, which copies in bulk."""
         return self.capability >= 90
 
     @property
-    def gains_from_hints(self) -> bool:
-        """Whether the L2 cache is known to serve more loads if told what it need not keep."""
-        return self.capability == 90
+    def fitted(self) -> type[Fitted]:
+        return Cpu if self.platform == "c" else Sm90 if self.capability == 90 else Fitted
 
     @property
     def has_matrix_cores(self) -> bool:

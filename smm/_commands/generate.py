@@ -11,7 +11,6 @@ import click
 from click.core import ParameterSource
 
 from smm._codegen.compilers import compiler_for, find_target
-from smm._codegen.rendering import kernel_stem, render_kernel
 from smm._codegen.targets import PLATFORMS, SUFFIXES, Target
 from smm._commands.running import Command, check_outputs, show_progress, write_output
 from smm._commands.selection import Selection, selection_options
@@ -21,6 +20,7 @@ from smm._core.threads import core_count
 from smm._core.version import __version__
 from smm._library.project import BUILD_FILE, check_folder, write_project
 from smm._stacks.kernels.catalogue import to_settings
+from smm._stacks.kernels.family import kernel_stem, render_kernel
 from smm._stacks.problem import Problem
 from smm._stacks.selection.choice import Choice
 from smm._stacks.sources import choose_offline
@@ -139,5 +139,5 @@ def _describe(choice: Choice, name: str, file: str) -> dict[str, Any]:
         **problem.description,
         "source": choice.source,
         "parameters": to_settings(kernel.parameters),
-        "launch": kernel.layout.geometry,
+        "launch": kernel.config.geometry,
     }

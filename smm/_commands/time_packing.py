@@ -21,7 +21,7 @@ from smm._commands.timing_options import (
     save_reports,
 )
 from smm._core.checks import check_dimension
-from smm._devices.registry import chosen_backend
+from smm._devices.registry import chosen_device
 from smm._layout.packing import PACKING_DTYPES
 
 _MOST_WORKING_SET = 16 * 10**9
@@ -86,15 +86,15 @@ def main(
     """Check the four variants of pack or unpack against NumPy, and time them beside a copy."""
     shapes = {dtype: matrix_shape(tile, dtype, working_set, padding) for dtype in dtypes}
     check_outputs([json_file, csv_file], [])
-    backend = chosen_backend(device)
-    announce(direction, len(shapes) * len(VARIANTS), "variants", backend.describe())
+    home = chosen_device(device)
+    announce(direction, len(shapes) * len(VARIANTS), "variants", home.describe())
 
     rows: list[dict[str, Any]] = []
-    about = {"device": backend.describe(), "direction": direction, "tile": tile}
+    about = {"device": home.describe(), "direction": direction, "tile": tile}
     try:
         with show_progress(len(shapes) * len(VARIANTS)) as progress:
             for dtype, shape in shapes.items():
-                for result in time_packing(direction, backend, dtype, tile, shape, method):
+                for result in time_packing(direction, home, dtype, tile, shape, method):
                     rows.append({"dtype": dtype, **dataclasses.asdict(result)})
                     progress.advance(_line("{} x {} {}".format(*tile, dtype), result))
     finally:

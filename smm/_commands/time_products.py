@@ -26,9 +26,9 @@ from smm._commands.timing_options import (
 from smm._core.checks import check_eps
 from smm._core.errors import SmmError, SmmValueError
 from smm._core.limits import MAX_DIMENSION
-from smm._devices.registry import chosen_backend
-from smm._distributed.communicator import peers_of
-from smm._distributed.placing import own_backend
+from smm._devices.registry import chosen_device
+from smm._distributed.communicator import communicator_of
+from smm._distributed.placing import own_device
 
 _GPU_ROWS, _CPU_ROWS, _MOST_ROWS = 1728, 216, 1_000_000
 _FIELDS = (
@@ -105,27 +105,27 @@ def main(
         ]
 
     if distributed:
-        peers = peers_of(None)
+        ranks = communicator_of(None)
         try:
-            with peers.together("smm-timer"):
+            with ranks.together("smm-timer"):
                 if baseline_names:
                     raise SmmValueError("--baseline runs on one device; leave --distributed out")
-                eps, backend = check_eps(eps), own_backend(peers, device)
-                patterns = peers.from_first(partial(load, backend.is_host))
+                eps, home = check_eps(eps), own_device(ranks, device)
+                patterns = ranks.from_first(partial(load, home.is_host))
         except SmmError:
-            if peers.rank:  # Rank 0 speaks for all.
+            if ranks.rank:  # Rank 0 speaks for all.
                 sys.exit(WRONG_CALL)
             raise
-        measure = partial(on_ranks.measure, peers, backend, seed=seed, repeat=repeat)
-        if peers.rank:
+        measure = partial(on_ranks.measure, ranks, home, seed=seed, repeat=repeat)
+        if ranks.rank:
             return sum(not time_product(each, dtype, eps, measure)["ok"] for each in patterns)
     else:
-        eps, backend = check_eps(eps), chosen_backend(device)
-        patterns = load(backend.is_host)
-        baselines = {name: BASELINES[name](backend) for name in baseline_names}
-        measure = partial(products.measure, backend, seed=seed, repeat=repeat, baselines=baselines)
-    about = {"device": backend.describe(), "seed": seed}
-    announce("matmul", len(patterns), "patterns", backend.describe())
+        eps, home = check_eps(eps), chosen_device(device)
+        patterns = load(home.is_host)
+        baselines = {name: BASELINES[name](home) for name in baseline_names}
+        measure = partial(products.measure, home, seed=seed, repeat=repeat, baselines=baselines)
+    about = {"device": home.describe(), "seed": seed}
+    announce("matmul", len(patterns), "patterns", home.describe())
 
     results: list[dict[str, Any]] = []
     try:
@@ -147,11 +147,11 @@ def _line(result: dict[str, Any], baselines: Sequence[str]) -> str:
         time = result[f"{name}_ms"]
         outcome = f"{figure(time)} ms {time / result['whole_ms']:.2f}x" if time else "failed"
         words.append(f"| {name} {outcome}")
-    ranks = (
+    shares = (
         "# " + " ".join(f"{key} {_shown(value)}" for key, value in each.items())
         for each in result.get("by_rank", ())
     )
-    return "\n".join([" ".join(words), *ranks])
+    return "\n".join([" ".join(words), *shares])
 
 
 def _shown(value: Any) -> str:

@@ -31,7 +31,7 @@ from smm._commands.timing_options import (
 )
 from smm._commands.tune import tune
 from smm._core.version import __version__
-from smm._devices.registry import chosen_backend
+from smm._devices.registry import chosen_device
 from smm._stacks.selection.tables import user_table
 
 
@@ -77,15 +77,15 @@ def main(
     check_outputs([json_file, csv_file, plot_file], [*selection.files, compare])
     if plot_file:
         plot.check_can_plot(plot_file)
-    backend = chosen_backend(device)
-    bench = Bench(backend, cases, workload, init, selection.seed)
-    opened = {name: BASELINES[name](backend) for name in baseline_names}
-    about = {"device": backend.describe(), "workload": workload, "init": init, "seed": bench.seed}
+    home = chosen_device(device)
+    bench = Bench(home, cases, workload, init, selection.seed)
+    opened = {name: BASELINES[name](home) for name in baseline_names}
+    about = {"device": home.describe(), "workload": workload, "init": init, "seed": bench.seed}
     if to_tune := [case for case in cases if case.tune]:
-        tune(bench, to_tune, user_table(backend.model))
+        tune(bench, to_tune, user_table(home.model))
 
     kinds = {reports.kind(problem) for problem in problems}
-    announce(selection.title, len(cases), "blocksizes", backend.describe())
+    announce(selection.title, len(cases), "blocksizes", home.describe())
     setting = f"{workload} workload" + (f", {min(kinds)}" if len(kinds) == 1 else "")
     click.echo(f"# {setting}, {init} data")
     for name, each in opened.items():
@@ -107,8 +107,8 @@ def main(
     for line in reports.summary_lines(results, compared):
         click.echo(line)
     if plot_file:
-        ceilings = measure_ceilings(backend, all(problem.is_double for problem in problems))
+        ceilings = measure_ceilings(home, all(problem.is_double for problem in problems))
         labels = {reports.COMPARED: compare.stem} if compare else {}
-        title = f"{backend.model}: {setting}"
+        title = f"{home.model}: {setting}"
         write_output(plot_file, plot.draw(plot_file, results, compared, ceilings, title, labels))
     return conclude(rows)

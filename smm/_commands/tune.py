@@ -21,7 +21,7 @@ from smm._commands.selection import (
 )
 from smm._core.files import real_path
 from smm._core.version import __version__
-from smm._devices.registry import chosen_backend
+from smm._devices.registry import chosen_device
 from smm._stacks.kernels.catalogue import to_settings
 from smm._stacks.selection.tables import SUFFIX, user_directory, user_table
 
@@ -60,11 +60,11 @@ def main(
     if not selection.title:
         selection = dataclasses.replace(selection, names=("autotuned",))
     cases = selection.cases(entries)
-    backend = chosen_backend(device)
-    table = table or user_table(backend.model)
+    home = chosen_device(device)
+    table = table or user_table(home.model)
     check_outputs([table], selection.files)
-    click.echo(f"# Device: {backend.describe()}")
-    errors = tune(Bench(backend, cases, workload, seed=selection.seed), cases, table, budget, again)
+    click.echo(f"# Device: {home.describe()}")
+    errors = tune(Bench(home, cases, workload, seed=selection.seed), cases, table, budget, again)
     if real_path(table).parent != real_path(user_directory()) or table.suffix != SUFFIX:
         click.echo(
             f"# To use the table, put it in {user_directory()} with a name ending in {SUFFIX}"

@@ -1,10 +1,10 @@
-"""Looking at users' arrays, on the host or on a device, without copying them."""
+"""One type for all arrays, smm's own and users', on the host or on a GPU. Nothing is copied."""
 
 import functools
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,24 +16,47 @@ DEFAULT_STREAM = 1
 """CUDA's handle for the legacy default stream. The handle 0 means the same."""
 
 
-@dataclass(slots=True)
-class Operand:
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Array:
     """What a launch needs to know of an array. Not frozen, which would slow every call."""
 
-    name: str
-    array: Any
+    owner: Any
+    """Keeps the memory alive: a user's array, or an allocation. On the host, a NumPy array."""
     pointer: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     nbytes: int
-    on_device: bool
+    on_device: bool = True
+    stream: int | None = None
+    """The stream on which the array's producer may still be at work."""
+    name: str = "the array"
+    """For messages."""
     writable: bool = True
     strides: tuple[int, ...] | None = None
     """In bytes; None if the array is C-contiguous."""
-    stream: int | None = None
-    """The stream on which the array's producer may still be at work."""
     ordinal: int | None = None
     """The GPU, where the array itself says so."""
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (self.pointer, False),
+            "stream": self.stream,
+        }
+
+    def exported(self) -> Any:
+        """Return one of smm's own arrays as a user would hold it: on the host, in NumPy."""
+        return self if self.on_device else self.owner
+
+    def view(self, start: int, *shape: int) -> "Array":
+        """Return the elements from `start` on of a contiguous array, in a shape."""
+        count, size = math.prod(shape), self.dtype.itemsize
+        if not self.on_device:
+            return look_at(np.asarray(self.owner).ravel()[start : start + count].reshape(shape))
+        return replace(self, pointer=self.pointer + start * size, shape=shape, nbytes=count * size)
 
     def span(self) -> tuple[int, int]:
         """Return the bytes before `pointer`, and those of the whole array with its gaps."""
@@ -52,12 +75,12 @@ def is_device_array(array: Any) -> bool:
     )
 
 
-def look_at(name: str, array: Any) -> Operand:
+def look_at(array: Any, name: str = "the array") -> Array:
     """Describe a NumPy array or a device array, whatever its strides."""
     return _reader(array.__class__)(name, array)
 
 
-def operand(name: str, array: Any, *, output: bool = False) -> Operand:
+def operand(name: str, array: Any, *, output: bool = False) -> Array:
     """Describe an array that a kernel is to use in place, and refuse one that it cannot."""
     found = _reader(array.__class__)(name, array)
     if found.strides is not None:
@@ -75,7 +98,7 @@ def operand(name: str, array: Any, *, output: bool = False) -> Operand:
     return found
 
 
-def check_apart(output: Operand, *inputs: Operand) -> None:
+def check_apart(output: Array, *inputs: Array) -> None:
     """Refuse an output that lies on the other side from an input, or shares memory with it."""
     start, end = output.pointer, output.pointer + output.nbytes
     for other in inputs:
@@ -90,7 +113,7 @@ def check_apart(output: Operand, *inputs: Operand) -> None:
             )
 
 
-def common_dtype(first: Operand, *others: Operand) -> str:
+def common_dtype(first: Array, *others: Array) -> str:
     """Return the name of the dtype that the arrays of a product share."""
     name = check_dtype(f"the dtype of {first.name}", first.dtype)
     for other in others:
@@ -123,7 +146,7 @@ def is_from(kind: type, module: str, name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _reader(kind: type) -> Callable[[str, Any], Operand]:
+def _reader(kind: type) -> Callable[[str, Any], Array]:
     if issubclass(kind, np.ndarray):
         return _look_at_numpy
     if is_from(kind, "torch", "Tensor"):
@@ -140,27 +163,27 @@ def _handle_attribute(kind: type) -> str | None:
     return next((names[library] for library in libraries if library in names), None)
 
 
-def _look_at_numpy(name: str, array: np.ndarray[Any, Any]) -> Operand:
+def _look_at_numpy(name: str, array: np.ndarray[Any, Any]) -> Array:
     if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
         raise SmmTypeError(f"{name} is a masked array; pass {name}.filled(0)")
     flags = array.flags
     strides = None if flags.c_contiguous else array.strides
-    return Operand(
-        name, array, array.ctypes.data, array.shape, array.dtype, array.nbytes,
-        False, flags.writeable, strides,
+    return Array(
+        array, array.ctypes.data, array.shape, array.dtype, array.nbytes,
+        False, None, name, flags.writeable, strides,
     )  # fmt: skip
 
 
-def _look_at_gpuarray(name: str, array: Any) -> Operand:
+def _look_at_gpuarray(name: str, array: Any) -> Array:
     """Ask PyCUDA directly, in half the time that its interface takes."""
     strides = None if array.flags.c_contiguous or not array.nbytes else array.strides
     pointer = int(array.gpudata) if array.nbytes else 0
-    return Operand(
-        name, array, pointer, array.shape, array.dtype, array.nbytes, True, True, strides
+    return Array(
+        array, pointer, array.shape, array.dtype, array.nbytes, True, None, name, True, strides
     )
 
 
-def _look_at_interface(name: str, array: Any) -> Operand:
+def _look_at_interface(name: str, array: Any) -> Array:
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None:
         raise SmmTypeError(
@@ -173,9 +196,9 @@ def _look_at_interface(name: str, array: Any) -> Operand:
     dtype, nbytes, strides = _form(shape, interface["typestr"], strides and tuple(strides))
     pointer, read_only = interface["data"]
     stream = interface.get("stream")
-    return Operand(
-        name, array, pointer or 0, shape, dtype, nbytes,
-        True, not read_only, strides, None if stream is None else stream or DEFAULT_STREAM,
+    return Array(
+        array, pointer or 0, shape, dtype, nbytes,
+        True, None if stream is None else stream or DEFAULT_STREAM, name, not read_only, strides,
     )  # fmt: skip
 
 
@@ -198,7 +221,7 @@ def _form(
 _TENSOR_DTYPES: dict[Any, np.dtype[Any]] = {}
 
 
-def _look_at_tensor(name: str, tensor: Any) -> Operand:
+def _look_at_tensor(name: str, tensor: Any) -> Array:
     """Ask PyTorch directly: its interface is slow, and hides the stream and lazy conjugation."""
     torch = sys.modules["torch"]
     if not tensor.is_cuda:
@@ -225,7 +248,7 @@ def _look_at_tensor(name: str, tensor: Any) -> Operand:
     ordinal = tensor.get_device()
     # The public `current_stream` builds an object, which costs as much as the launch itself.
     stream = torch._C._cuda_getCurrentRawStream(ordinal) or DEFAULT_STREAM
-    return Operand(
-        name, tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, tensor.nbytes,
-        True, True, strides, stream, ordinal,
+    return Array(
+        tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, tensor.nbytes,
+        True, stream, name, True, strides, ordinal,
     )  # fmt: skip

@@ -43,3 +43,7 @@ def host_memory() -> Iterator[None]:
         raise SmmMemoryError(
             f"the host is out of memory ({error}); free some arrays, or split the work"
         ) from error
+
+
+class UnfitError(Exception):
+    """The parameters do not suit this problem or target. It never reaches a user."""

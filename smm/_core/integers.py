@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -20,8 +20,8 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
-def starts_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
+def starts_of(lengths: NDArray[Any], dtype: DTypeLike = np.int64) -> NDArray[Any]:
     """Return where pieces of these lengths start when laid end to end, and where the last ends."""
-    starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=starts[1:])
+    starts = np.zeros(len(lengths) + 1, dtype)
+    np.cumsum(lengths, dtype=dtype, out=starts[1:])
     return starts

@@ -1,18 +1,23 @@
-"""What every back end provides, whether it is the CPU or a GPU."""
+"""What every device provides: memory, programs and queues. It knows no operation."""
 
+import struct
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from smm._codegen.compilers import Compiler
+from smm._codegen.compilers import Compiler, compiler_for
+from smm._codegen.source import Source
 from smm._codegen.targets import Target
-from smm._core.arrays import Operand
-from smm._stacks.kernels.family import Kernel
-from smm._stacks.runs import Runs
+from smm._core.arrays import DEFAULT_STREAM, Array
+
+# Leads a queue's arrays, so that the streams of the others are tied to the default one both ways.
+_ON_DEFAULT_STREAM = Array(None, 0, (0,), np.dtype(np.uint8), 0, stream=DEFAULT_STREAM)
 
 
 class Timing(NamedTuple):
@@ -22,24 +27,91 @@ class Timing(NamedTuple):
     host: float
 
 
-class Product(ABC):
-    """A compiled kernel, bound to a stack that is not empty."""
+class Program(NamedTuple):
+    """A kernel that a device has loaded."""
 
-    scales_named_blocks: bool
-    """Whether the kernel applies beta to the blocks it writes. If not, beta must be 1."""
+    source: Source
+    function: Any
+    """The device's own handle."""
+
+
+class Launch:
+    """A program on a grid, with some of its arguments checked and packed ahead.
+
+    The grid counts thread blocks on a GPU, and threads on the CPU. Any thread may call a launch.
+    """
+
+    def __init__(self, program: Program, grid: int, /, **bound: Any) -> None:
+        self.source, self.function = program
+        self.grid, self._bound = grid, bound
+        self._fields = self.source.arguments.fields
+        self._open = self._fields.keys() - bound.keys()
+        self._packed = self._pack(bytearray(self.source.arguments.size), bound)
+
+    def __call__(self, queue: "Queue", /, **arguments: Any) -> None:
+        """Start the kernel, given the other arguments."""
+        if arguments.keys() != self._open:
+            raise TypeError(f"{self.source.name} takes {sorted(self._open)}, not {[*arguments]}")
+        queue.start(self, self._pack(self._packed.copy(), arguments))
+
+    def _pack(self, packed: bytearray, arguments: dict[str, Any]) -> bytearray:
+        try:
+            for name, value in arguments.items():
+                offset, kind = self._fields[name]
+                kind.write(packed, offset, value)
+        except (KeyError, TypeError, AttributeError, struct.error) as error:
+            raise TypeError(f"{self.source.name} cannot take its {name}: {error!r}") from None
+        return packed
+
+
+class Queue(ABC):
+    """One call's work on a device, which runs in order. Open it with `Device.queue`."""
+
+    device: "Device"
+    order: Hashable = DEFAULT_STREAM
+    """Equal for two queues only if their launches can never overlap."""
+
+    def launch(self, source: Source, grid: int, /, **arguments: Any) -> None:
+        """Load a kernel if need be, and start it."""
+        Launch(self.device.load(source), grid)(self, **arguments)
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Return an array for work in this queue's order, which lets memory be reused at once."""
+        return self.device.empty(shape, dtype)
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        self.clear(array := self.empty(shape, dtype))
+        return array
+
+    def download_later(self, array: Array) -> Callable[[], NDArray[Any]]:
+        """Return a function that downloads an array, and need not wait for later launches."""
+        return partial(self.download, array)
+
+    def hold(self, owner: object) -> None:  # noqa: B027
+        """Keep an object, and the memory that it owns, alive until the work has finished."""
+
+    def reserve(self, launch: Launch) -> None:  # noqa: B027
+        """Allocate now what a launch needs, so that it cannot fail after other work has begun."""
 
     @abstractmethod
-    def __call__(
-        self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, queue: Any
-    ) -> None:
-        """Start the product on checked arrays that are on the back end's device."""
+    def start(self, launch: Launch, packed: bytearray) -> None:
+        """Start a kernel, given the bytes of its arguments. A `Launch` calls this."""
 
-    def reserve(self, queue: Any) -> None:  # noqa: B027
-        """Do now whatever could fail in a call, before something else changes c."""
+    @abstractmethod
+    def clear(self, array: Array) -> None:
+        """Start to fill an array with zeros."""
+
+    @abstractmethod
+    def copy(self, destination: Array, source: Array) -> None:
+        """Start a copy between two contiguous arrays of one shape."""
+
+    @abstractmethod
+    def download(self, array: Array) -> NDArray[Any]:
+        """Wait for the work so far, and return an array on the host. The CPU does not copy."""
 
 
-class Backend(ABC):
-    """One device."""
+class Device(ABC):
+    """The CPU, or one GPU."""
 
     name: str
     """As users write it: "cpu" or "cuda:0"."""
@@ -47,84 +119,100 @@ class Backend(ABC):
     """The hardware's own name, which tuning tables are kept under."""
     target: Target
     is_host: bool
+    cache_bytes: int
+    """The size of the L2 cache; on the CPU, of one core's."""
+    multiprocessors = 0
+    resident_warps = 0
+    """The most that the whole GPU runs at once."""
+    most_warps = 2**31 - 1
+    """In one launch."""
 
-    @property
-    @abstractmethod
+    def __init__(self) -> None:
+        self._programs: dict[str, Program] = {}
+        self._modules: dict[bytes, Any] = {}
+        """A driver may go on reading a binary, so the keys must live as long as the modules."""
+
+    @cached_property
     def compiler(self) -> Compiler:
-        """The compiler for this device."""
+        return compiler_for(self.target)
 
-    def variant_for(self, kernel: Kernel, runs: Runs, *, once: bool = False) -> Kernel:
-        """Adjust a kernel to a stack that is not empty, and runs many times or only `once`."""
-        parameters = kernel.parameters.for_runs(len(runs.entries) / len(runs))
-        return Kernel.if_fit(kernel.problem, kernel.target, parameters) or kernel
+    def load(self, source: Source) -> Program:
+        """Return a kernel, from memory, the cache or the compiler."""
+        if source.text not in self._programs:
+            binary = self.compiler.build(source.text)
+            with self.current():
+                if binary not in self._modules:
+                    self._modules.setdefault(binary, self.load_module(binary))
+                function = self.find_function(self._modules[binary], source)
+            self._programs[source.text] = Program(source, function)
+        return self._programs[source.text]
 
-    @abstractmethod
-    def bind(self, kernel: Kernel, runs: Runs) -> Product:
-        """Compile and load a kernel, and prepare a stack for it."""
+    def compile_ahead(self, sources: Iterable[Source]) -> None:
+        """Compile side by side what `load` will be asked for."""
+        if texts := [each.text for each in sources if each.text not in self._programs]:
+            self.compiler.build_ahead(texts)
 
-    @abstractmethod
-    def bind_in_place(self, kernel: Kernel, entries: Operand) -> Product:
-        """Do the same for an atomic kernel and int32 entries in any order, on this device."""
+    def resident_blocks(self, program: Program) -> int:
+        """Return how many thread blocks of a kernel the whole GPU runs at once."""
+        return self.multiprocessors
 
-    @abstractmethod
-    def queue(self, stream: Any, *operands: Operand) -> AbstractContextManager[Any]:
-        """Open a user's stream, or None, for work on these arrays. Kernels take what it yields.
+    def default_queue(self, *arrays: Array) -> AbstractContextManager[Queue]:
+        """Open the default stream, which waits for the arrays' streams, and they for it."""
+        return self.queue(None, _ON_DEFAULT_STREAM, *arrays)
 
-        An array on another device is refused.
+    def download(self, array: Array, stream: Any = None) -> NDArray[Any]:
+        """Wait for an array on a user's stream or its own, and return it on the host."""
+        with self.queue(stream, array) as queue:
+            return queue.download(array)
+
+    def empty_like(self, like: Any, shape: tuple[int, ...], dtype: Any, stream: Any = None) -> Any:
+        """Return an array for a user, from the library of `like` where that is possible.
+
+        `stream` is the user's argument to the call that will fill it.
         """
+        return self.empty(shape, dtype).exported()
 
-    def prepare_scaling(self, dtype: np.dtype[Any]) -> None:  # noqa: B027
-        """Compile what `scale` needs now, where an open queue does not hold up other threads."""
+    def time(self, call: Callable[[], object], repeat: int) -> Timing:
+        """Time `repeat` calls in a row, and return their mean."""
+        start = time.perf_counter()
+        for _ in range(repeat):
+            call()
+        seconds = (time.perf_counter() - start) / repeat
+        return Timing(seconds, seconds)
+
+    def current(self) -> AbstractContextManager[None]:
+        """Make this the thread's GPU inside a `with` block, as other libraries may need."""
+        return nullcontext()
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait until the device has finished all that was started."""
 
     def free_dropped(self) -> None:  # noqa: B027
         """Give the memory of dropped arrays back to the device, even if that takes a wait."""
 
     @abstractmethod
-    def scale(self, c: Operand, beta: complex, queue: Any) -> None:
-        """Multiply an array by beta. With beta 0 it is not read."""
+    def queue(self, stream: Any = None, *arrays: Array) -> AbstractContextManager[Queue]:
+        """Open a user's stream, or that of the arrays, for work on them.
 
-    @abstractmethod
-    def empty(
-        self, shape: tuple[int, ...], dtype: Any, like: Any = None, stream: Any = None
-    ) -> Any:
-        """Return a new array on the device, from the library of `like` where that is possible.
-
-        `stream` is the user's argument to the call that will fill it.
+        An array on another device is refused. An open queue holds up no other thread.
         """
 
-    def ordered(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        """Return a new array that only the default stream will use, so that it is reused sooner."""
-        return self.empty(shape, dtype)
+    @abstractmethod
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Return a new array that any queue may use. On a GPU it is aligned to 256 bytes."""
 
     @abstractmethod
-    def upload(self, array: NDArray[Any]) -> Any:
-        """Return a host array's values on the device. The host's back end does not copy."""
+    def upload(self, array: NDArray[Any]) -> Array:
+        """Return a host array's values in such an array. The CPU does not copy."""
 
     @abstractmethod
-    def download(self, array: Any, stream: Any = None) -> NDArray[Any]:
-        """Wait for an array and return it on the host. The host's back end does not copy."""
+    def load_module(self, binary: bytes) -> Any:
+        """Hand a binary to the driver. Only `load` calls this."""
 
     @abstractmethod
-    def view(self, array: Any, start: int, shape: tuple[int, ...]) -> Any:
-        """Return the elements from `start` on of an array from `upload` or `empty`, in a shape."""
-
-    @abstractmethod
-    def copy(self, destination: Any, source: Any) -> None:
-        """Start a copy between two arrays of one shape on the device."""
-
-    @abstractmethod
-    def time(self, call: Callable[[], object], repeat: int) -> Timing:
-        """Time `repeat` calls in a row, and return their mean."""
-
-    @abstractmethod
-    def synchronize(self) -> None:
-        """Wait until the device has finished all that was started."""
+    def find_function(self, module: Any, source: Source) -> Any:
+        """Return what the queue's `start` needs of a kernel. Only `load` calls this."""
 
     @abstractmethod
     def describe(self) -> str:
         """Return one line about the device for a report."""
-
-
-def as_scalar(value: complex, dtype: np.dtype[Any]) -> complex | float:
-    """Return a checked alpha or beta as the Python type that matches a dtype."""
-    return complex(value) if dtype.kind == "c" else value.real

@@ -1,4 +1,4 @@
-"""Which back end serves a call. Each is opened on first use, and then kept."""
+"""Which device serves a call. Each is opened on first use, and then kept."""
 
 import ctypes
 import functools
@@ -11,34 +11,34 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from smm._core.arrays import Operand, is_device_array, look_at
+from smm._core.arrays import Array, is_device_array, look_at
 from smm._core.errors import CompileError, DeviceError, SmmTypeError, SmmValueError
-from smm._devices.cpu import CpuBackend
-from smm._devices.device import Backend
+from smm._devices.cpu import CpuDevice
+from smm._devices.device import Device
 
 _NAME = re.compile(r"cpu|(cuda|hip)(?::([0-9]{1,4}))?")
 _AMD_DRIVER = Path("/dev/kfd")
 
-_opened: dict[str, Backend] = {}
+_opened: dict[str, Device] = {}
 _lock = threading.Lock()
 
 
-def named_backend(device: Any, argument: str = "device") -> Backend:
-    """Return the back end for "cpu", "cuda", "hip" or a numbered GPU such as "cuda:1"."""
+def named_device(device: Any, argument: str = "device") -> Device:
+    """Return the device for "cpu", "cuda", "hip" or a numbered GPU such as "cuda:1"."""
     platform, ordinal = _parse(device, argument)
     name = "cpu" if platform == "cpu" else f"{platform}:{ordinal or 0}"
     if name not in _opened:
         with _lock:
             if name not in _opened:
-                _opened[name] = CpuBackend() if name == "cpu" else _open_gpu(platform, ordinal or 0)
+                _opened[name] = CpuDevice() if name == "cpu" else _open_gpu(platform, ordinal or 0)
     return _opened[name]
 
 
-def backend_for(device: Any, *operands: Operand) -> Backend:
-    """Return the back end for a call's `device` argument and its arrays, all on one side."""
+def device_for(device: Any, *operands: Array) -> Device:
+    """Return the device for a call's `device` argument and its arrays, all on one side."""
     first = operands[0]
     if not first.on_device:
-        return named_backend("cpu" if device is None else device)
+        return named_device("cpu" if device is None else device)
     platform, ordinal = (
         (_platform_of(operands), None) if device is None else _parse(device, "device")
     )
@@ -50,31 +50,32 @@ def backend_for(device: Any, *operands: Operand) -> Backend:
     if ordinal is None:
         placed = next((each for each in operands if each.nbytes or each.ordinal is not None), None)
         ordinal = _module(platform).ordinal_of(placed) if placed else 0
-    return named_backend(f"{platform}:{ordinal}")
+    return named_device(f"{platform}:{ordinal}")
 
 
 def on_host(name: str, array: Any, stream: Any = None) -> Any:
     """Return host data as it is, and wait for a copy of a device array."""
     if not is_device_array(array):
         return array
-    return backend_for(None, look_at(name, array)).download(array, stream)
+    found = look_at(array, name)
+    return device_for(None, found).download(found, stream)
 
 
 def device_setting() -> str:
     return os.environ.get("SMM_DEVICE", "").strip()
 
 
-def default_backend() -> Backend:
-    """Return the back end for `$SMM_DEVICE`, else for an NVIDIA GPU, else for the CPU."""
-    return backend_in_turn(None, 0)
+def default_device() -> Device:
+    """Return the device for `$SMM_DEVICE`, else for an NVIDIA GPU, else for the CPU."""
+    return device_in_turn(None, 0)
 
 
-def chosen_backend(device: str | None) -> Backend:
-    """Return the back end for a `device` that may be left to the default."""
-    return default_backend() if device is None else named_backend(device)
+def chosen_device(device: str | None) -> Device:
+    """Return the device for a `device` that may be left to the default."""
+    return default_device() if device is None else named_device(device)
 
 
-def backend_in_turn(device: Any, turn: int) -> Backend:
+def device_in_turn(device: Any, turn: int) -> Device:
     """Do the same for one of a node's processes, which take turns at GPUs without a number.
 
     No other GPU is opened, since that takes its memory, and may lock out its own process.
@@ -85,13 +86,13 @@ def backend_in_turn(device: Any, turn: int) -> Backend:
     platform, ordinal = _parse(device, argument)
     if turn and platform != "cpu" and ordinal is None:
         device = f"{platform}:{turn % _module(platform).device_count()}"
-    return named_backend(device)
+    return named_device(device)
 
 
 def synchronize() -> None:
     """Wait until every device that smm has used has finished its work."""
-    for backend in list(_opened.values()):
-        backend.synchronize()
+    for device in list(_opened.values()):
+        device.synchronize()
 
 
 def _parse(device: Any, argument: str) -> tuple[str, int | None]:
@@ -110,26 +111,26 @@ def _cuda() -> ModuleType:
     if not _driver():
         raise DeviceError("no NVIDIA driver was found (libcuda.so.1); install one, or use 'cpu'")
     try:
-        from smm._devices.cuda import device as backend
+        from smm._devices.cuda import device as device
     except ImportError as error:
         raise DeviceError(
             f"PyCUDA cannot be imported ({error}); install it with: pip install pycuda"
         ) from error
-    backend.device_count()
-    return backend
+    device.device_count()
+    return device
 
 
 @functools.cache
 def _hip() -> ModuleType:
     """Import the HIP back end, and start the runtime."""
     try:
-        from smm._devices.hip import device as backend
+        from smm._devices.hip import device as device
     except ImportError as error:
         raise DeviceError(
             f"hip-python cannot be imported ({error}); install it with: pip install hip-python"
         ) from error
-    backend.device_count()
-    return backend
+    device.device_count()
+    return device
 
 
 def _module(platform: str) -> ModuleType:
@@ -140,18 +141,18 @@ def _module(platform: str) -> ModuleType:
     return _hip()
 
 
-def _open_gpu(platform: str, ordinal: int) -> Backend:
+def _open_gpu(platform: str, ordinal: int) -> Device:
     module = _module(platform)
     count = module.device_count()
     if ordinal >= count:
         raise DeviceError(
             f"there is no {platform}:{ordinal}; use {platform}:0 to {platform}:{count - 1}"
         )
-    backend: Backend = (module.CudaBackend if platform == "cuda" else module.HipBackend)(ordinal)
-    return backend
+    device: Device = (module.CudaDevice if platform == "cuda" else module.HipDevice)(ordinal)
+    return device
 
 
-def _platform_of(operands: Sequence[Operand]) -> str:
+def _platform_of(operands: Sequence[Array]) -> str:
     """Device arrays do not name their platform. Beside CUDA, HIP is asked if it is in use."""
     if not _has_amd_driver():
         return "cuda"
@@ -180,7 +181,7 @@ def _best_device(turn: int) -> str:
     if not driver or driver.cuInit(0) in (stub_library, no_device):
         return "cpu"
     try:
-        _ = backend_in_turn("cuda", turn).compiler
+        _ = device_in_turn("cuda", turn).compiler
     except (CompileError, DeviceError, SmmValueError) as error:
         warnings.warn(f"using the CPU, since the GPU is unusable: {error}", stacklevel=2)
         return "cpu"

@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 from numpy.typing import NDArray
 
 from smm._codegen.rendering import render
-from smm._devices.device import Timing
-from smm._devices.gpu import GpuBackend
+from smm._core.arrays import look_at
+from smm._devices.device import Device, Launch, Timing
 
 
 class Stopwatch:
@@ -21,24 +20,23 @@ class Stopwatch:
 
     def __init__(
         self,
-        backend: GpuBackend,
-        current: Callable[[], AbstractContextManager[None]],
+        device: Device,
         opened: NDArray[Any],
         events: tuple[Any, Any],
         patience: int,
     ) -> None:
-        self._backend, self._current, self._round = backend, current, 0
-        self._opened, self._patience = opened, patience
+        self._device, self._serial = device, 0
+        self._opened = opened
         self._start, self._end = events
-        self._gate = backend.load(render("gate", "smm_gate", backend.target), "Pqi")
+        gate = device.load(render("common/gate", "smm_gate", device.target))
+        self._gate = Launch(gate, 1, opened=look_at(opened), patience=patience)
 
     def time(self, call: Callable[[], object], repeat: int) -> Timing:
-        self._round += 1
-        with self._backend.queue(None) as queue:
-            arguments = self._opened.ctypes.data, self._patience, self._round
-            queue.launch(self._gate, 1, 1, 0, *arguments)
+        self._serial += 1
+        with self._device.queue() as queue:
+            self._gate(queue, serial=self._serial)
         try:
-            with self._current():
+            with self._device.current():
                 self._start.record()
                 began = time.perf_counter()
                 for _ in range(repeat):
@@ -46,7 +44,7 @@ class Stopwatch:
                 host_seconds = time.perf_counter() - began
                 self._end.record()
         finally:
-            self._opened[0] = self._round
-        with self._current():
+            self._opened[0] = self._serial
+        with self._device.current():
             milliseconds = self._end.synchronize().time_since(self._start)
         return Timing(milliseconds / 1000 / repeat, host_seconds / repeat)

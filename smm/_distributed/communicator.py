@@ -1,7 +1,7 @@
 """The ranks of a communicator, which succeed or fail together.
 
-Nothing is sent before a *round*, in which every rank tells the others which call it is in, and
-whether it has failed. A rank that fails between two rounds goes straight to the next. So all
+Nothing is sent before a *checkpoint*, where every rank tells the others which call it is in, and
+whether it has failed. A rank that fails between two of them goes straight to the next. So all
 ranks raise there, and none waits for a message that never comes.
 """
 
@@ -10,17 +10,18 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from smm._core.arrays import look_at
 from smm._core.errors import SmmError, SmmIndexError, SmmTypeError, SmmValueError, host_memory
-from smm._devices.device import Backend
+from smm._devices.device import Device
 from smm._distributed.library import mpi
-from smm._distributed.payloads import Message, Parcels
+from smm._distributed.payloads import Message, Payload
 from smm._distributed.spans import Spans
 
 Value = TypeVar("Value")
@@ -35,7 +36,7 @@ class Traffic:
     waited_seconds: float = 0.0
 
 
-class Peers:
+class Communicator:
     """It has a communicator of its own, so that its messages never meet the user's."""
 
     def __init__(self, comm: Any) -> None:
@@ -75,7 +76,7 @@ class Peers:
             self._call = None
 
     def collect(self, own: Value) -> list[Value]:
-        """Hold a round, and return each rank's value."""
+        """Pass a checkpoint, and return each rank's value."""
         with self._waiting():
             calls, failures, values = zip(
                 *self._comm.allgather((self._call, None, own)), strict=True
@@ -113,50 +114,49 @@ class Peers:
         self._comm.Alltoall(counts, coming)
         found = np.empty(coming.sum(), items.dtype)
         self.transfer(
-            Parcels(items, Spans.whole(len(items)), counts),
-            Parcels(found, Spans.whole(len(found)), coming),
-        )
+            Payload(look_at(items), Spans.whole(len(items)), counts),
+            Payload(look_at(found), Spans.whole(len(found)), coming),
+        ).close()
         return found, coming
 
     def transfer(
-        self,
-        going: Parcels,
-        coming: Parcels,
-        meanwhile: Callable[[], object] | None = None,
-        device: Backend | None = None,
-    ) -> None:
-        """Send and receive, straight from and to the spans. `device` holds them, if a GPU does."""
-        MPI, current = mpi(), getattr(device, "current", ExitStack)
+        self, going: Payload, coming: Payload, gpu: Device | None = None, *, overlap: bool = False
+    ) -> ExitStack:
+        """Start to send and receive, straight from and to the spans. Closing the result waits.
+
+        With `overlap`, the data moves meanwhile. `gpu` holds it, if one does.
+        """
+        MPI, current = mpi(), gpu.current if gpu else nullcontext
 
         def wait() -> None:
             with current():
                 MPI.Request.Waitall(requests)
 
-        with ExitStack() as cleanup:
-            receives, sends = self._in_turn(coming, -1, cleanup), self._in_turn(going, 1, cleanup)
+        def finish() -> None:
+            with self._waiting():
+                waiting()
+            self.traffic.sent_bytes += going.bytes_apart_from(self.rank)
+            self.traffic.received_bytes += coming.bytes_apart_from(self.rank)
+
+        with ExitStack() as pending:
+            receives, sends = self._in_turn(coming, -1, pending), self._in_turn(going, 1, pending)
             with current():
                 self.collect(None)
                 requests = [self._comm.Irecv(*message) for message in receives]
                 requests += [self._comm.Isend(*message) for message in sends]
+            thread, waiting = pending.enter_context(ThreadPoolExecutor(1)), wait
+            pending.callback(finish)
             # MPI moves data only inside its calls, so a thread waits while this one works.
-            finish = wait
-            try:
-                if meanwhile:
-                    if requests and MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
-                        finish = cleanup.enter_context(ThreadPoolExecutor(1)).submit(wait).result
-                    meanwhile()
-            finally:
-                with self._waiting():
-                    finish()
-        self.traffic.sent_bytes += going.bytes_apart_from(self.rank)
-        self.traffic.received_bytes += coming.bytes_apart_from(self.rank)
+            if overlap and requests and MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
+                waiting = thread.submit(wait).result
+            return pending.pop_all()
 
     def _in_turn(
-        self, parcels: Parcels, direction: int, cleanup: ExitStack
+        self, payload: Payload, direction: int, cleanup: ExitStack
     ) -> list[tuple[Any, int]]:
         """Each rank sends to its successor first, so that they do not all turn to rank 0."""
         messages = sorted(
-            parcels.messages(), key=lambda each: direction * (each.rank - self.rank) % self.size
+            payload.messages(), key=lambda each: direction * (each.rank - self.rank) % self.size
         )
         return [(_buffer(each, cleanup), each.rank) for each in messages]
 
@@ -167,18 +167,18 @@ class Peers:
         self.traffic.waited_seconds += time.perf_counter() - start
 
 
-def peers_of(comm: Any) -> Peers:
-    """Return the peers for a user's communicator, or for all ranks. They live as long as it."""
+def communicator_of(comm: Any) -> Communicator:
+    """Return the ranks for a user's communicator, or for all ranks. They live as long as it."""
     MPI = mpi()
     if not MPI.Is_initialized() or MPI.Is_finalized():
         raise SmmValueError("MPI is not running; use smm between MPI.Init() and MPI.Finalize()")
     comm = MPI.COMM_WORLD if comm is None else comm
     if not isinstance(comm, MPI.Intracomm) or not comm:
         raise SmmTypeError(f"comm is {comm!r}; pass an mpi4py intracommunicator that is not null")
-    peers: Peers | None = comm.Get_attr(_attribute())
-    if peers is None:
-        comm.Set_attr(_attribute(), peers := Peers(comm))
-    return peers
+    ranks: Communicator | None = comm.Get_attr(_attribute())
+    if ranks is None:
+        comm.Set_attr(_attribute(), ranks := Communicator(comm))
+    return ranks
 
 
 def _buffer(message: Message, cleanup: ExitStack) -> tuple[Any, ...]:
@@ -208,4 +208,4 @@ def _shared_kind(error: Exception) -> type[SmmError]:
 
 @functools.cache
 def _attribute() -> Any:
-    return mpi().Comm.Create_keyval(delete_fn=lambda comm, key, peers: peers._comm.Free())
+    return mpi().Comm.Create_keyval(delete_fn=lambda comm, key, ranks: ranks._comm.Free())

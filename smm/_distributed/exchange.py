@@ -1,17 +1,18 @@
 """Sending blocks to other ranks. Every operation that moves data does so through `exchange`."""
 
-from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from smm._core.arrays import Array, look_at
 from smm._core.errors import SmmValueError
 from smm._core.integers import starts_of
-from smm._devices.device import Backend
-from smm._distributed.communicator import Peers
+from smm._devices.device import Device, Queue
+from smm._distributed.communicator import Communicator
 from smm._distributed.library import reaches
-from smm._distributed.payloads import Parcels
+from smm._distributed.payloads import Payload
 from smm._distributed.spans import Spans, copy_spans
 from smm._sparse.axis import Axis
 from smm._sparse.pattern import Pattern
@@ -35,7 +36,7 @@ def labels_of(pattern: Pattern, blocks: Any, dtype: np.dtype[Any] = LABEL) -> ND
 
 
 def pattern_of(
-    labels: NDArray[Any], counts: NDArray[Any], like: Pattern, backend: Backend
+    labels: NDArray[Any], counts: NDArray[Any], like: Pattern, device: Device
 ) -> tuple[Pattern, NDArray[Any]]:
     """Return the pattern of the blocks that the ranks have named, and the order that sorts them."""
     keys = labels["row"].astype(np.int64) * len(like.columns) + labels["column"]
@@ -48,65 +49,74 @@ def pattern_of(
             "pass each block on one rank only"
         )
     rows, columns = (
-        axis if backend is like.backend else Axis(backend, axis.sizes)
+        axis if device is like.device else Axis(device, axis.host_sizes)
         for axis in (like.rows, like.columns)
     )
     blocks = labels["row"][order], labels["column"][order]
-    return Pattern.from_host(backend, rows, columns, *blocks), order
+    return Pattern.from_host(device, rows, columns, *blocks), order
 
 
 def to_owners(
-    peers: Peers, values: Values, owners: NDArray[Any], backend: Backend | None = None
+    ranks: Communicator, values: Values, owners: NDArray[Any], device: Device | None = None
 ) -> Values:
     """Send each block to the owner of its row, and return this rank's rows."""
-    if peers.size == 1 and backend in (None, values.pattern.backend):
+    if ranks.size == 1 and device in (None, values.pattern.device):
         return values
-    blocks, counts = by_rank(owners[values.pattern.host_block_rows], peers.size)
-    return exchange(peers, values, blocks, counts, backend=backend)
+    blocks, counts = by_rank(owners[values.pattern.host_block_rows], ranks.size)
+    with values.pattern.device.default_queue() as queue:
+        return exchange(ranks, queue, values, blocks, counts, target=device).wait()
+
+
+class PendingTransfer(NamedTuple):
+    """Blocks on their way. Every rank must `wait`, even if it fails meanwhile."""
+
+    values: Values
+    """Their pattern and norms are ready, but not their data."""
+    messages: ExitStack
+
+    def wait(self) -> Values:
+        self.messages.close()
+        return self.values
 
 
 def exchange(
-    peers: Peers,
+    ranks: Communicator,
+    queue: Queue,
     values: Values,
     blocks: NDArray[Any],
     counts: NDArray[np.int64],
     *,
-    backend: Backend | None = None,
+    target: Device | None = None,
     with_norms: bool = False,
-    meanwhile: Callable[[Values], object] | None = None,
-) -> Values:
-    """Send so many of these blocks to each rank in turn, and return all that come to this one.
+) -> PendingTransfer:
+    """Start to send so many of these blocks to each rank in turn, and to receive this rank's.
 
-    `meanwhile` runs while the data travels. It gets the result, whose pattern and norms are ready.
+    They land on `target`, by default the queue's device.
     """
-    source = values.pattern.backend
-    backend = backend or source
+    source, target = queue.device, target or queue.device
     labels = labels_of(values.pattern, blocks, _LABEL_WITH_NORM if with_norms else LABEL)
     if with_norms:
-        labels["norm"] = source.download(values.norms)[blocks]
-    labels, arriving = peers.swap(labels, counts)
-    pattern, order = pattern_of(labels, arriving, values.pattern, backend)
-    norms = backend.upload(labels["norm"][order]) if with_norms else None
-    result = Values(pattern, backend.ordered((pattern.elements,), values.dtype), norms)
+        labels["norm"] = queue.download(values.norms(queue))[blocks]
+    labels, arriving = ranks.swap(labels, counts)
+    pattern, order = pattern_of(labels, arriving, values.pattern, target)
+    norms = target.upload(labels["norm"][order]) if with_norms else None
+    with target.default_queue() as landing:
+        result = Values(pattern, landing.empty(pattern.elements, values.dtype), norms)
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
 
-    keeper = peers.rank if backend is source else None
-    going, kept = _parcels(values, blocks, counts, keeper)
-    coming, kept_places = _parcels(result, places, arriving, keeper)
-
-    def work() -> None:
-        copy_spans(backend, result.data, kept_places, values.data, kept)
-        if meanwhile:
-            meanwhile(result)
-
-    _transfer(peers, source, going, backend, coming, work)
-    return result
+    keeper = ranks.rank if target is source else None
+    going, kept = _payload(values, blocks, counts, keeper)
+    coming, kept_places = _payload(result, places, arriving, keeper)
+    with ExitStack() as pending:
+        pending.push(_send(ranks, queue, going, target, coming))
+        copy_spans(queue, result.data, kept_places, values.data, kept)
+        return PendingTransfer(result, pending.pop_all())
 
 
-def _parcels(
+def _payload(
     values: Values, blocks: NDArray[Any], counts: NDArray[Any], keeper: int | None
-) -> tuple[Parcels, Spans]:
+) -> tuple[Payload, Spans]:
     """Return the elements of the blocks that travel, and of those that stay on their device."""
     pattern, counts, own = values.pattern, counts.copy(), slice(0)
     if keeper is not None:
@@ -116,34 +126,40 @@ def _parcels(
     # Consecutive rows are adjacent at both ends, unless some of their blocks stay behind.
     breaks = places[1:-1][np.diff(pattern.host_block_rows[others]) > 1]
     elements = np.diff(places[starts_of(counts)])
-    parcels = Parcels(values.data, Spans.of_blocks(offsets, others), elements, breaks)
-    return parcels, Spans.of_blocks(offsets, blocks[own])
+    payload = Payload(values.data, Spans.of_blocks(offsets, others), elements, breaks)
+    return payload, Spans.of_blocks(offsets, blocks[own])
 
 
-def _transfer(
-    peers: Peers,
-    source: Backend,
-    going: Parcels,
-    target: Backend,
-    coming: Parcels,
-    meanwhile: Callable[[], object],
-) -> None:
+def _send(
+    ranks: Communicator, queue: Queue, going: Payload, target: Device, coming: Payload
+) -> ExitStack:
     """The host's blocks travel from and to their places. A GPU packs its own first."""
-    sent, received, dtype = going, coming, going.array.dtype
+    source, sent, received, dtype = queue.device, going, coming, going.array.dtype
     if not source.is_host:
         whole = Spans.whole(going.spans.length)
-        packed = source.ordered((whole.length,), dtype)
-        copy_spans(source, packed, whole, going.array, going.spans)
-        packed = packed if reaches(source) else source.download(packed)
+        copy_spans(queue, packed := queue.empty(whole.length, dtype), whole, *going[:2])
+        packed = packed if reaches(source) else look_at(queue.download(packed))
         sent = going._replace(array=packed, spans=whole)
     if not target.is_host:
         whole = Spans.whole(coming.spans.length)
-        allocate: Any = target.ordered if reaches(target) else np.empty
-        received = coming._replace(array=allocate((whole.length,), dtype), spans=whole)
+        with target.default_queue() as landing:
+            allocate = landing.empty if reaches(target) else _host_empty
+            received = coming._replace(array=allocate(whole.length, dtype), spans=whole)
     direct = [each for each in (source, target) if not each.is_host and reaches(each)]
     for device in direct:
         device.synchronize()  # MPI knows nothing of streams.
-    peers.transfer(sent, received, meanwhile, *direct[-1:])
+
+    def unpack() -> None:
+        landed = received.array if reaches(target) else target.upload(received.array.owner)
+        with target.default_queue() as landing:
+            copy_spans(landing, *coming[:2], landed, received.spans)
+
+    pending = ExitStack()
     if not target.is_host:
-        landed = received.array if reaches(target) else target.upload(received.array)
-        copy_spans(target, coming.array, coming.spans, landed, received.spans)
+        pending.callback(unpack)
+    pending.push(ranks.transfer(sent, received, *direct[-1:], overlap=True))
+    return pending
+
+
+def _host_empty(length: int, dtype: DTypeLike) -> Array:
+    return look_at(np.empty(length, dtype))

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from smm._core.errors import SmmError, SmmValueError
-from smm._devices.device import Backend
+from smm._devices.device import Device
 
 
 @functools.cache
@@ -22,14 +22,14 @@ def mpi() -> Any:
     return MPI
 
 
-def reaches(backend: Backend) -> bool:
+def reaches(device: Device) -> bool:
     """Tell whether MPI can send from a device's memory, and receive into it."""
-    if backend.is_host:
+    if device.is_host:
         return True
     setting = os.environ.get("SMM_MPI_DEVICE_BUFFERS", "").strip()
     if setting not in ("", "0", "1"):
         raise SmmValueError(f"SMM_MPI_DEVICE_BUFFERS is {setting!r}; set it to 0 or 1")
-    return setting == "1" if setting else _supports(backend.target.platform)
+    return setting == "1" if setting else _supports(device.target.platform)
 
 
 @functools.cache

@@ -22,20 +22,20 @@ class Partition:
 
 
 def partition_of(pattern: Pattern, ranks: int) -> Partition:
-    """Cut the rows into compact parts of equal work.
+    """Split the rows into compact parts of equal work.
 
     That is the work in the matrix's square or, if it has none, the number of elements.
     """
     from smm._distributed.bisection import bisect  # Here, since it imports much of SciPy.
 
-    rows, columns, sizes = pattern.host_block_rows, pattern.host_indices, pattern.rows.sizes
+    rows, columns, sizes = pattern.host_block_rows, pattern.host_indices, pattern.rows.host_sizes
     if ranks == 1 or not len(pattern):
-        return Partition(cut_evenly(np.arange(len(sizes)), sizes, ranks), count_links(pattern))
+        return Partition(share_evenly(np.arange(len(sizes)), sizes, ranks), count_links(pattern))
     # Rows without work are spread too, since they may fill later.
     if pattern.rows.matches(pattern.columns):
         owners = bisect((rows, columns), 1 + square_terms(sizes, rows, columns), ranks)
     else:  # Rows are neighbours through their columns, which become nodes without weight.
-        work = 1 + sizes * np.bincount(rows, pattern.columns.sizes[columns], len(sizes))
+        work = 1 + sizes * np.bincount(rows, pattern.columns.host_sizes[columns], len(sizes))
         edges = rows, columns.astype(np.int64) + len(sizes)
         owners = bisect(edges, np.pad(work, (0, len(pattern.columns))), ranks)[: len(sizes)]
     return Partition(owners, count_links(pattern))
@@ -52,7 +52,7 @@ def square_terms(sizes: NDArray[Any], rows: NDArray[Any], columns: NDArray[Any])
     return terms
 
 
-def cut_evenly(order: NDArray[Any], work: NDArray[Any], ranks: int) -> NDArray[np.int32]:
+def share_evenly(order: NDArray[Any], work: NDArray[Any], ranks: int) -> NDArray[np.int32]:
     """Return each row's rank, if each rank takes a stretch of an order."""
     weights, owners = work[order].astype(np.float64), np.empty(len(order), np.int32)
     middles = np.cumsum(weights) - weights / 2

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from smm._core.arrays import Array
 from smm._core.integers import starts_of
-from smm._devices.device import Backend
-from smm._devices.parallel import Teams
+from smm._devices.device import Queue
+from smm._devices.parallel import parallel_for, team_kernel
 
 _LONGEST_COPIED = 2048
 """Elements for one team at a time."""
@@ -42,11 +43,12 @@ class Spans(NamedTuple):
         return found
 
 
-def copy_spans(backend: Backend, destination: Any, to: Spans, source: Any, taken: Spans) -> None:
-    """Start to copy one sequence to another of the same length, on a device."""
+def copy_spans(queue: Queue, destination: Array, to: Spans, source: Array, taken: Spans) -> None:
+    """Start to copy one sequence to another of the same length."""
     steps = np.arange(0, to.length, _LONGEST_COPIED)
-    cuts = np.unique(np.concatenate((to.places, taken.places, steps)))
-    pieces = np.column_stack((taken.at(cuts[:-1]), to.at(cuts[:-1]), np.diff(cuts)))
-    Teams(backend, len(pieces), to.length).run(
-        "copy", source.dtype, backend.upload(pieces), source, destination
-    )
+    edges = np.unique(np.concatenate((to.places, taken.places, steps)))
+    pieces = np.column_stack((taken.at(edges[:-1]), to.at(edges[:-1]), np.diff(edges)))
+    parallel_for(
+        queue, team_kernel("distributed/copy_spans", source.dtype), len(pieces), to.length,
+        pieces=queue.device.upload(pieces), source=source, destination=destination,
+    )  # fmt: skip

@@ -3,15 +3,18 @@
 import operator
 from typing import Any
 
-from smm._core.arrays import Operand, operand
+from smm._core.arrays import Array, operand
 from smm._core.checks import DTYPES, check_dimension, check_dtype, check_switch
 from smm._core.errors import SmmTypeError, SmmValueError, host_memory
-from smm._devices.device import Backend
-from smm._devices.registry import backend_for
-from smm._layout.packers import packer_for
-from smm._layout.patches import Tiling
+from smm._devices.cpu import BYTES_PER_THREAD, claiming, useful_threads
+from smm._devices.device import Queue
+from smm._devices.registry import device_for
+from smm._layout.patches import Tiling, packing_kernel
 
 PACKING_DTYPES = (*DTYPES, "int32")
+
+# A smaller result may still be in the CPU's cache when its user reads it.
+_LEAST_BYTES_PAST_CACHE = 8 * 2**20
 
 
 @host_memory()
@@ -41,11 +44,12 @@ def pack(
         check_switch("transpose_inner", transpose_inner),
         check_switch("transpose_outer", transpose_outer),
     )
-    backend = backend_for(None, source)
-    tiles = backend.empty(
-        tiling.packed_shape(source.shape), source.dtype, like=matrix, stream=stream
-    )
-    move(backend, tiling, source, operand("tiles", tiles), unpacks=False, stream=stream)
+    device = device_for(None, source)
+    tiles = device.empty_like(matrix, tiling.packed_shape(source.shape), source.dtype, stream)
+    result = operand("tiles", tiles)
+    # The source leads, since the first stream that an array announces is the one to use.
+    with device.queue(stream, source, result) as queue:
+        move(queue, tiling, source, result, unpacks=False)
     return tiles
 
 
@@ -83,30 +87,33 @@ def unpack(
             f"{tiling.packed_shape(shape)}; pass the matrix's shape, and the transpose_inner and "
             "transpose_outer that it was packed with"
         )
-    backend = backend_for(None, source)
-    matrix = backend.empty(shape, source.dtype, like=tiles, stream=stream)
-    move(backend, tiling, operand("matrix", matrix), source, unpacks=True, stream=stream)
+    device = device_for(None, source)
+    matrix = device.empty_like(tiles, shape, source.dtype, stream)
+    result = operand("matrix", matrix)
+    with device.queue(stream, source, result) as queue:
+        move(queue, tiling, result, source, unpacks=True)
     return matrix
 
 
-def move(
-    backend: Backend,
-    tiling: Tiling,
-    matrix: Operand,
-    tiles: Operand,
-    *,
-    unpacks: bool,
-    stream: Any = None,
-) -> None:
-    """Pack or unpack between two arrays that exist, and whose shapes fit the tiling."""
-    packer = packer_for(backend, tiling, unpacks=unpacks) if matrix.nbytes else None
-    # The source leads, since the first stream that an array announces is the one to use.
-    with backend.queue(stream, *((tiles, matrix) if unpacks else (matrix, tiles))) as queue:
-        if packer:
-            packer(matrix, tiles, queue)
+def move(queue: Queue, tiling: Tiling, matrix: Array, tiles: Array, *, unpacks: bool) -> None:
+    """Start to pack or unpack between two arrays that are apart, and whose shapes fit."""
+    if not matrix.nbytes:
+        return
+    source, patch = packing_kernel(tiling, queue.device.target, unpacks=unpacks)
+    (height, width), (down, across) = matrix.shape, patch.counts(matrix.shape)
+    tile_rows, tile_columns = tiling.counts(matrix.shape)
+    grid, on_cpu = down * across, {}
+    if queue.device.is_host:
+        grid = useful_threads(down * across, tiles.nbytes, BYTES_PER_THREAD)
+        on_cpu = claiming(down * across, grid)
+        on_cpu["bypasses_cache"] = tiles.nbytes >= _LEAST_BYTES_PAST_CACHE
+    queue.launch(
+        source, grid, matrix=matrix, tiles=tiles, height=height, width=width, tile_rows=tile_rows,
+        tile_columns=tile_columns, patches_across=across, **on_cpu,
+    )  # fmt: skip
 
 
-def _source(name: str, array: Any, axes: tuple[str, ...]) -> Operand:
+def _source(name: str, array: Any, axes: tuple[str, ...]) -> Array:
     found = operand(name, array)
     if len(found.shape) != len(axes):
         raise SmmValueError(f"{name} has shape {found.shape}; it must be ({', '.join(axes)})")

@@ -1,16 +1,18 @@
-"""Kernels between a matrix and its tiles: how the work is cut into patches, and their source.
+"""Kernels between a matrix and its tiles: how the work is split into patches, and their source.
 
 A patch is a rectangle of the padded matrix that one thread block or CPU thread moves at once.
 Along each axis it covers several whole tiles, or one piece of a tile that is too long for it.
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
-from smm._codegen.rendering import Source, render
+from smm._codegen.rendering import render
+from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.integers import ceil_div
-from smm._stacks.kernels.cpu import CACHE_LINE
+from smm._devices.cpu import CACHE_LINE
 
 GPU_THREADS = 256
 GPU_RESIDENT_BLOCKS = 4
@@ -56,7 +58,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Extent:
     """A patch along one axis: `tiles` tiles of `size` elements, and `piece` elements of each."""
 
     size: int
@@ -64,8 +66,8 @@ class Cut:
     tiles: int
 
     @classmethod
-    def within(cls, most: int, size: int, itemsize: int) -> "Cut":
-        """Return the longest cut of at most `most` elements. Pieces are of about equal length."""
+    def within(cls, most: int, size: int, itemsize: int) -> "Extent":
+        """Return the longest extent of at most `most` elements, in pieces of about one length."""
         if size <= most:
             return cls(size, size, most // size)
         # Where tiles start at a sector, so do their pieces.
@@ -96,14 +98,14 @@ class Patch:
     """The shape of a kernel's patches."""
 
     tiling: Tiling
-    down: Cut
-    across: Cut
+    down: Extent
+    across: Extent
 
     @classmethod
     def within(cls, tiling: Tiling, most_bytes: int, most_row_bytes: int) -> "Patch":
         itemsize = tiling.itemsize
-        across = Cut.within(most_row_bytes // itemsize, tiling.columns, itemsize)
-        down = Cut.within(most_bytes // itemsize // across.span, tiling.rows, itemsize)
+        across = Extent.within(most_row_bytes // itemsize, tiling.columns, itemsize)
+        down = Extent.within(most_bytes // itemsize // across.span, tiling.rows, itemsize)
         return cls(tiling, down, across)
 
     @property
@@ -111,13 +113,13 @@ class Patch:
         return self.down.span * self.across.span
 
     @property
-    def outer(self) -> tuple[Cut, Cut]:
-        """The cuts of the tiles' first two axes."""
+    def outer(self) -> tuple[Extent, Extent]:
+        """The extents of the tiles' first two axes."""
         return (self.across, self.down) if self.tiling.transpose_outer else (self.down, self.across)
 
     @property
-    def inner(self) -> tuple[Cut, Cut]:
-        """The cuts of the tiles' last two axes."""
+    def inner(self) -> tuple[Extent, Extent]:
+        """The extents of the tiles' last two axes."""
         return (self.across, self.down) if self.tiling.transpose_inner else (self.down, self.across)
 
     @property
@@ -135,17 +137,8 @@ class Patch:
         return self.down.patches(down), self.across.patches(across)
 
 
-@dataclass(frozen=True)
-class PackingKernel:
-    """A rendered kernel, and what its launches need."""
-
-    source: Source
-    patch: Patch
-    staged_bytes: int
-    """Shared memory for each thread block, or private memory for each CPU thread."""
-
-
-def packing_kernel(tiling: Tiling, target: Target, *, unpacks: bool) -> PackingKernel:
+@functools.lru_cache(maxsize=1024)
+def packing_kernel(tiling: Tiling, target: Target, *, unpacks: bool) -> tuple[Source, Patch]:
     """Render the kernel that packs a matrix into tiles, or the one that unpacks them."""
     name = (
         f"smm_{'unpack' if unpacks else 'pack'}_{tiling.rows}x{tiling.columns}"
@@ -166,20 +159,21 @@ def transposing_lanes(rows: int, columns: int, itemsize: int, target: Target) ->
     return 1 << (most.bit_length() - 1)
 
 
-def _gpu_kernel(name: str, tiling: Tiling, target: Target, unpacks: bool) -> PackingKernel:
+def _gpu_kernel(name: str, tiling: Tiling, target: Target, unpacks: bool) -> tuple[Source, Patch]:
     patch = Patch.within(tiling, GPU_PATCH_BYTES, GPU_ROW_BYTES)
     vector, line = _GPU_VECTOR_BYTES // tiling.itemsize, patch.inner[1]
     pitch = patch.across.span | 1
     source = render(
-        "pack", name, target, tiling=tiling, patch=patch, unpacks=unpacks, pitch=pitch,
+        "layout/pack_gpu", name, target, tiling=tiling, patch=patch, unpacks=unpacks, pitch=pitch,
+        shared_bytes=patch.down.span * pitch * tiling.itemsize,
         threads=GPU_THREADS, resident_blocks=GPU_RESIDENT_BLOCKS,
         matrix_vector=vector if patch.across.starts_at_multiples_of(vector) else 1,
         tiles_vector=vector if math.gcd(line.size, line.piece) % vector == 0 else 1,
     )  # fmt: skip
-    return PackingKernel(source, patch, patch.down.span * pitch * tiling.itemsize)
+    return source, patch
 
 
-def _cpu_kernel(name: str, tiling: Tiling, target: Target, unpacks: bool) -> PackingKernel:
+def _cpu_kernel(name: str, tiling: Tiling, target: Target, unpacks: bool) -> tuple[Source, Patch]:
     widths = ((height, min(CPU_ROW_BYTES, CPU_PATCH_BYTES // height)) for height in _CPU_HEIGHTS)
     patches = (Patch.within(tiling, height * width, width) for height, width in widths)
     patch = max(patches, key=lambda each: each.shortest_run)
@@ -193,8 +187,8 @@ def _cpu_kernel(name: str, tiling: Tiling, target: Target, unpacks: bool) -> Pac
         strips = min(ceil_div(CPU_READ_BYTES, step * tiling.itemsize), in_patch)
     requests = patch.down.piece * patch.across.piece * tiling.itemsize / (2 * CACHE_LINE)
     source = render(
-        "pack", name, target, tiling=tiling, patch=patch, unpacks=unpacks, lanes=lanes,
-        strips=strips, strip_pitch=strip_pitch,
+        "layout/pack_cpu", name, target, tiling=tiling, patch=patch, unpacks=unpacks, lanes=lanes,
+        strips=strips, strip_pitch=strip_pitch, shared_bytes=strips * strip_pitch * tiling.itemsize,
         requests=math.ceil(requests) if 1 <= requests <= _MOST_REQUESTS_AT_ONCE else 0,
     )  # fmt: skip
-    return PackingKernel(source, patch, strips * strip_pitch * tiling.itemsize)
+    return source, patch

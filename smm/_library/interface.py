@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from smm._codegen.rendering import real_type
 from smm._core.limits import MAX_DIMENSION, MAX_ENTRIES
-from smm._stacks.kernels.gpu import real_type
 
 VERSION = 1
 """Of the binary interface. It is the shared library's version, and marks a project's folder."""
@@ -40,7 +40,7 @@ class ElementType:
 
     @property
     def real(self) -> str:
-        return real_type(self.real_bytes == 8)
+        return real_type(self.dtype)
 
 
 TYPES = (

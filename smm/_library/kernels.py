@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from smm._codegen.engines import WarpTile, engines_for_shape
-from smm._codegen.rendering import Source, render, render_kernel
+from smm._codegen.rendering import render
+from smm._codegen.source import Source
 from smm._codegen.targets import Target
-from smm._layout.transposition import GPU_GROUP_BYTES, GPU_THREADS
+from smm._core.limits import MAX_DIMENSION
+from smm._layout.patches import transposing_lanes
+from smm._layout.transposition import GPU_GROUP_BYTES, GPU_PATCH_BYTES, transposing_kernel
 from smm._library.interface import TYPES, ElementType
-from smm._stacks.kernels.cpu import HostLayout
+from smm._stacks.kernels.cpu import CpuConfig
 from smm._stacks.kernels.direct import Direct
-from smm._stacks.kernels.family import Layout, Parameters
-from smm._stacks.kernels.gpu import DeviceLayout, DeviceParameters
+from smm._stacks.kernels.family import KernelConfig, Parameters, render_kernel
+from smm._stacks.kernels.gpu import GpuConfig, GpuParameters
 from smm._stacks.problem import Problem, Triplet, dbcsr_problem
 from smm._stacks.sources import choose_offline
 
@@ -20,9 +22,14 @@ DBCSR_MAX_KERNEL_DIM = 80
 """DBCSR leaves B untransposed if n or k is larger."""
 
 _GPU_TILES = (8, 16, 24, 32)
-_GPU_SUM_REGISTERS, _GPU_PANEL_REGISTERS, _GPU_PANEL_STEPS = 72, 64, 4
+_GPU_SUM_REGISTERS, _GPU_K_TILE_REGISTERS, _GPU_K_TILE_STEPS = 72, 64, 4
 _GPU_CHUNK, _GPU_WARPS = 4, 4
 _CPU_TILE_COLUMNS = 64
+_TRANSPOSED_AT_ONCE = {
+    "groups": GPU_GROUP_BYTES,
+    "save": GPU_PATCH_BYTES,
+    "patches": GPU_PATCH_BYTES,
+}
 
 
 @dataclass(frozen=True)
@@ -54,9 +61,11 @@ def listed_kernel(problem: Problem, target: Target) -> tuple[StackKernel, str]:
     source = render_kernel(choice.kernel)
     name = source.name + ("_plain_b" if plain_b else "")
     (element,) = (each for each in TYPES if each.dtype == problem.dtype)
-    numbers = _numbers(choice.kernel.layout, choice.kernel.parameters)
+    numbers = _numbers(choice.kernel.config, choice.kernel.parameters)
     row = StackKernel(name, element, problem.users_triplet, numbers, plain_b, choice.source)
-    return row, _with_entry(Source(name, source.text.replace(source.name, name)), target)
+    return row, _with_entry(
+        replace(source, name=name, text=source.text.replace(source.name, name)), target
+    )
 
 
 def general_kernels(target: Target) -> list[tuple[StackKernel, str]]:
@@ -70,8 +79,14 @@ def _general_for_cpu(element: ElementType, target: Target) -> tuple[StackKernel,
     name, vectors = f"smm_general_{element.dtype}", 4 if target.vector_registers > 16 else 2
     columns_of_sums = _CPU_TILE_COLUMNS * element.itemsize // element.real_bytes
     workspace_bytes = columns_of_sums * vectors * target.vector_bytes
-    values = {"type": element, "vectors": vectors, "tile_columns": _CPU_TILE_COLUMNS}
-    source = render("library/cpu_general", name, target, **values)
+    source = render(
+        "library/cpu_general",
+        name,
+        target,
+        type=element,
+        vectors=vectors,
+        tile_columns=_CPU_TILE_COLUMNS,
+    )
     return StackKernel(name, element, Triplet(0, 0, 0), (workspace_bytes,)), source.text
 
 
@@ -79,60 +94,61 @@ def _general_for_gpu(element: ElementType, target: Target) -> Iterable[tuple[Sta
     """Yield a kernel for each size of tile, laid out as a direct kernel for one such tile."""
     for side in _GPU_TILES:
         square = dbcsr_problem(Triplet(side, side, 1), element.dtype)
-        engine = engines_for_shape(square, target)[0]
+        engine = engines_for_shape(*square.triplet[:2], square.numpy_dtype, target)[0]
         tile = WarpTile(engine, side // engine.rows, side // engine.columns)
-        if (tile.rows, tile.columns) != (side, side) or tile.sum_registers > _GPU_SUM_REGISTERS:
+        if (tile.rows, tile.columns) != (
+            side,
+            side,
+        ) or tile.accumulator_registers > _GPU_SUM_REGISTERS:
             continue
-        steps = max(1, min(_GPU_PANEL_STEPS, _GPU_PANEL_REGISTERS // tile.step_registers))
+        steps = max(1, min(_GPU_K_TILE_STEPS, _GPU_K_TILE_REGISTERS // tile.step_registers))
         problem = dbcsr_problem(Triplet(side, side, steps * engine.step), element.dtype)
         parameters = Direct(
             _GPU_CHUNK, engine.name, side, side, problem.triplet.k, 1, 1, _GPU_WARPS
         )
-        layout = parameters.layout(problem, target, outbox=False)  # It adds from its registers.
+        config = parameters.config(
+            problem, target, stages_adds=False
+        )  # It adds from its registers.
         name = f"smm_general_{element.dtype}_{side}"
-        source = render("library/gpu_general", name, target, problem=problem, layout=layout)
-        row = StackKernel(name, element, Triplet(side, side, 0), _numbers(layout, parameters))
+        source = render(
+            "library/gpu_general",
+            name,
+            target,
+            dtype=element.dtype,
+            config=config,
+            **config.rendering,
+        )
+        row = StackKernel(name, element, Triplet(side, side, 0), _numbers(config, parameters))
         yield row, _with_entry(source, target)
 
 
-@dataclass(frozen=True)
-class GpuHelpers:
-    """The kernels for transposes and norms, and the numbers that their launches need."""
-
-    target: Target
-    transpose_threads = GPU_THREADS
-    group_bytes = GPU_GROUP_BYTES
-    shared_bytes = 64 * 1024
-    """Every supported GPU has so much, and it holds DBCSR's largest transposed float64 block."""
-    scratch_bytes = 16 * 2**20
-    norm_threads = 64
-
-    @property
-    def names(self) -> list[str]:
-        return [source.name for source in self._sources()]
-
-    @property
-    def texts(self) -> list[str]:
-        return [_with_entry(source, self.target) for source in self._sources()]
-
-    def _sources(self) -> Iterable[Source]:
-        yield render("library/gpu_norms", "smm_norms", self.target, threads=self.norm_threads)
-        for itemsize in sorted({element.itemsize for element in TYPES}):
-            for is_large in (False, True):
-                name = f"smm_transpose_b{8 * itemsize}{'_large' if is_large else ''}"
-                values: dict[str, Any] = {"itemsize": itemsize, "is_large": is_large}
-                yield render(
-                    "library/gpu_transpose", name, self.target, threads=GPU_THREADS, **values
-                )
+def helper_kernels(target: Target) -> dict[str, str]:
+    """Return the sources of the kernels for transposes and norms, by name."""
+    itemsizes = sorted({element.itemsize for element in TYPES})
+    if target.platform == "c":
+        return {
+            (name := f"smm_transpose_b{8 * size}"): render(
+                "library/cpu_transpose", name, target, itemsize=size,
+                lanes=transposing_lanes(MAX_DIMENSION, MAX_DIMENSION, size, target),
+            ).text
+            for size in itemsizes
+        }  # fmt: skip
+    sources = [render("library/norms", "smm_norms", target)]
+    for size in itemsizes:
+        sources += [
+            transposing_kernel(target, size, kind, elements=most // size)
+            for kind, most in _TRANSPOSED_AT_ONCE.items()
+        ]
+    return {source.name: _with_entry(source, target) for source in sources}
 
 
-def _numbers(layout: Layout, parameters: Parameters) -> tuple[int, ...]:
-    if isinstance(layout, HostLayout):
-        return (layout.workspace_bytes,)
-    assert isinstance(layout, DeviceLayout)
-    assert isinstance(parameters, DeviceParameters)
-    block = layout.threads, layout.warps, layout.shared_bytes
-    return *block, layout.tiles, layout.slices, parameters.chunk
+def _numbers(config: KernelConfig, parameters: Parameters) -> tuple[int, ...]:
+    if isinstance(config, CpuConfig):
+        return (config.workspace_bytes,)
+    assert isinstance(config, GpuConfig)
+    assert isinstance(parameters, GpuParameters)
+    block = config.threads, config.warps, config.shared_bytes
+    return *block, config.warp_tiles, config.split_k, parameters.chunk
 
 
 def _with_entry(source: Source, target: Target) -> str:

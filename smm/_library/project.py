@@ -12,15 +12,16 @@ from smm._core.errors import SmmValueError
 from smm._core.files import read_text
 from smm._core.limits import MAX_DIMENSION, MAX_ENTRIES
 from smm._core.version import __version__
+from smm._devices.cpu import CACHE_LINE
+from smm._layout import transposition
 from smm._library import interface
 from smm._library.kernels import (
-    GpuHelpers,
     StackKernel,
     general_kernels,
+    helper_kernels,
     listed_kernel,
     with_plain_b,
 )
-from smm._stacks.kernels.cpu import CACHE_LINE
 from smm._stacks.problem import Problem, Triplet
 
 BUILD_FILE = "CMakeLists.txt"
@@ -79,16 +80,17 @@ def write_project(
     general = general_kernels(target)
     write_kernels("general", (text for _, text in general))
     write_kernels("listed", listed_texts())
+    write_kernels("helpers", (helpers := helper_kernels(target)).values())
     values = _values(target, listed, [row for row, _ in general])
-    if target.platform != "c":
-        write_kernels("helpers", values["helpers"].texts)
 
     device = "cpu" if target.platform == "c" else "gpu"
     templates = {path: Path(path).name for path in _SHARED_FILES}
     templates[f"src/{device}{SUFFIXES[target.platform]}"] = device
     sources += [path for path in templates if path.startswith("src/")]
     for path, template in {**templates, BUILD_FILE: BUILD_FILE}.items():
-        text = render(f"library/{template}", "smm", target, sources=sources, **values).text
+        text = render(
+            f"library/{template}", "smm", target, sources=sources, helpers=helpers, **values
+        ).text
         write(folder / path, text)
 
     for stale in {str(file.relative_to(folder)) for file in folder.glob("*/*")} - {*sources}:
@@ -119,6 +121,6 @@ def _values(
         "cache_line": CACHE_LINE,
         "listed": sorted(listed, key=lambda row: row.order),
         "general": general,
-        "helpers": GpuHelpers(target),
+        "transposition": transposition,
         "example": next(examples, Triplet(23, 23, 23)),
     }

@@ -5,16 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._core.arrays import Operand, common_dtype, is_device_array, look_at, operand
+from smm._core.arrays import Array, common_dtype, is_device_array, operand
 from smm._core.checks import check_dtype, check_eps, check_range
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._core.integers import starts_of
 from smm._core.limits import MAX_INDEX
-from smm._devices.device import Backend
-from smm._devices.registry import backend_for, chosen_backend, on_host
+from smm._devices.device import Device
+from smm._devices.registry import chosen_device, device_for, on_host
 from smm._sparse.axis import Axis, checked_sizes, flat_integers
+from smm._sparse.dense import dense_norms, gather_blocks
 from smm._sparse.pattern import Pattern
-from smm._sparse.values import Values, dense_norms
+from smm._sparse.values import Values
 
 BlockCsr = tuple[
     NDArray[np.int32], NDArray[np.int32], NDArray[np.int64], NDArray[np.int32], NDArray[Any]
@@ -37,25 +38,25 @@ def host_array(name: str, array: Any) -> NDArray[Any]:
     return found
 
 
-def placed(name: str, array: Any, device: str | None) -> tuple[Backend, Operand]:
+def placed(name: str, array: Any, device: str | None) -> tuple[Device, Array]:
     """Return the device for a user's array, and the array on it. It may be the user's own."""
     if is_device_array(array):
         found = operand(name, array)
         common_dtype(found)
-        own = backend_for(None, found)
-        if device in (None, own.name.partition(":")[0]) or chosen_backend(device) is own:
+        own = device_for(None, found)
+        if device in (None, own.name.partition(":")[0]) or chosen_device(device) is own:
             return own, found
-    backend = chosen_backend(device)
-    return backend, look_at(name, backend.upload(host_array(name, array)))
+    home = chosen_device(device)
+    return home, home.upload(host_array(name, array))
 
 
 def make_axes(
-    backend: Backend, row_sizes: Any, col_sizes: Any, shape: tuple[int, ...] | None = None
+    device: Device, row_sizes: Any, col_sizes: Any, shape: tuple[int, ...] | None = None
 ) -> tuple[Axis, Axis]:
     """Return the axes for a user's sizes, which must add up to the shape if one is given."""
-    rows = columns = Axis(backend, checked_sizes("row_sizes", row_sizes))
+    rows = columns = Axis(device, checked_sizes("row_sizes", row_sizes))
     if col_sizes is not None:
-        columns = Axis(backend, checked_sizes("col_sizes", col_sizes))
+        columns = Axis(device, checked_sizes("col_sizes", col_sizes))
     if shape is not None and shape != (rows.extent, columns.extent):
         raise SmmValueError(
             f"the matrix has shape {shape}, but the block sizes add up to "
@@ -66,24 +67,25 @@ def make_axes(
 
 def from_dense(dense: Any, row_sizes: Any, col_sizes: Any, eps: Any, device: str | None) -> Values:
     eps = check_eps(eps)
-    backend, found = placed("dense", dense, device)
-    rows, columns = make_axes(backend, row_sizes, col_sizes, found.shape)
-    norms = dense_norms(backend, rows, columns, found)
-    blocks = np.nonzero((norms != 0) & ~(norms < eps))
-    return Values.from_dense(Pattern.from_host(backend, rows, columns, *blocks), found)
+    home, found = placed("dense", dense, device)
+    rows, columns = make_axes(home, row_sizes, col_sizes, found.shape)
+    with home.default_queue(found) as queue:
+        norms = dense_norms(queue, rows, columns, found)
+        blocks = np.nonzero((norms != 0) & ~(norms < eps))
+        return gather_blocks(queue, Pattern.from_host(home, rows, columns, *blocks), found)
 
 
 def from_blocks(
     row_sizes: Any, col_sizes: Any, indptr: Any, indices: Any, data: Any, device: str | None
 ) -> Values:
-    backend, found = placed("data", data, device)
-    rows, columns = make_axes(backend, row_sizes, col_sizes)
+    home, found = placed("data", data, device)
+    rows, columns = make_axes(home, row_sizes, col_sizes)
     indices = flat_integers("indices", indices)
     check_range(
         "indices[{}]", indices, 0, len(columns) - 1, f"there are {len(columns)} block columns"
     )
     block_rows = block_rows_of(flat_integers("indptr", indptr), len(rows), len(indices))
-    given = Pattern.from_host(backend, rows, columns, block_rows, indices)
+    given = Pattern.from_host(home, rows, columns, block_rows, indices)
     if found.shape != (given.elements,):
         raise SmmValueError(
             f"data has shape {found.shape}, but the blocks have {given.elements} elements; pass "
@@ -96,9 +98,10 @@ def from_blocks(
         if len(repeated := order[1:][np.diff(keys[order]) == 0]):
             block = int(block_rows[repeated[0]]), int(indices[repeated[0]])
             raise SmmValueError(f"indices names the block {block} twice; add the two up")
-        pattern = Pattern.from_host(backend, rows, columns, block_rows[order], indices[order])
+        pattern = Pattern.from_host(home, rows, columns, block_rows[order], indices[order])
         offsets = pattern.offsets_in_order(order)
-    return Values(given, found).moved(pattern, offsets, transposes=False)
+    with home.default_queue(found) as queue:
+        return Values(given, found).moved(queue, pattern, offsets)
 
 
 def block_rows_of(indptr: NDArray[Any], rows: int, blocks: int) -> NDArray[np.int64]:
@@ -136,10 +139,12 @@ def from_scipy(matrix: Any, row_sizes: Any, col_sizes: Any, device: str | None) 
         arrays = matrix.indptr, matrix.indices[:count], matrix.data[:count].ravel()
         return from_blocks(next(sizes), next(sizes), *arrays, device)
 
-    backend = chosen_backend(device)
-    rows, columns = make_axes(backend, row_sizes, col_sizes, matrix.shape)
+    home = chosen_device(device)
+    rows, columns = make_axes(home, row_sizes, col_sizes, matrix.shape)
     stored = matrix.tocoo(copy=False)
-    row_blocks, column_blocks = (np.repeat(np.arange(len(x)), x.sizes) for x in (rows, columns))
+    row_blocks, column_blocks = (
+        np.repeat(np.arange(len(x)), x.host_sizes) for x in (rows, columns)
+    )
 
     def keys_of(some: slice) -> Any:
         return row_blocks[stored.row[some]] * len(columns) + column_blocks[stored.col[some]]
@@ -147,49 +152,49 @@ def from_scipy(matrix: Any, row_sizes: Any, col_sizes: Any, device: str | None) 
     batches = _batches(stored.nnz)
     keys = np.unique(np.concatenate([np.unique(keys_of(some)) for some in batches]))
     block_rows, indices = np.divmod(keys, max(len(columns), 1))
-    widths = columns.sizes[indices].astype(np.int64)
-    offsets = starts_of(rows.sizes[block_rows] * widths)
-    origins = offsets[:-1] - rows.starts[block_rows] * widths - columns.starts[indices]
+    widths = columns.host_sizes[indices].astype(np.int64)
+    offsets = starts_of(rows.host_sizes[block_rows] * widths)
+    origins = offsets[:-1] - rows.host_starts[block_rows] * widths - columns.host_starts[indices]
     data = np.zeros(offsets[-1], matrix.dtype)
     for some in batches:
         blocks = np.searchsorted(keys, keys_of(some))
         places = origins[blocks] + stored.row[some] * widths[blocks] + stored.col[some]
         np.add.at(data, places, stored.data[some])
-    pattern = Pattern.from_host(backend, rows, columns, block_rows, indices)
-    return Values(pattern, backend.upload(data))
+    pattern = Pattern.from_host(home, rows, columns, block_rows, indices)
+    return Values(pattern, home.upload(data))
 
 
 def _batches(count: int) -> list[slice]:
-    """Cut a range into at least one batch, so that its indices never all exist at once."""
+    """Split a range into at least one batch, so that its indices never all exist at once."""
     firsts = range(0, max(count, 1), _ELEMENTS_AT_ONCE)
     return [slice(first, min(first + _ELEMENTS_AT_ONCE, count)) for first in firsts]
 
 
 def identity(sizes: Any, dtype: Any, device: str | None) -> Values:
-    backend = chosen_backend(device)
-    axis = Axis(backend, checked_sizes("sizes", sizes))
-    return unit_rows(backend, axis, np.arange(len(axis)), dtype)
+    home = chosen_device(device)
+    axis = Axis(home, checked_sizes("sizes", sizes))
+    return unit_rows(home, axis, np.arange(len(axis)), dtype)
 
 
-def unit_rows(backend: Backend, axis: Axis, rows: NDArray[Any], dtype: Any) -> Values:
+def unit_rows(device: Device, axis: Axis, rows: NDArray[Any], dtype: Any) -> Values:
     """Return some block rows of the identity."""
-    sizes = axis.sizes[rows]
+    sizes = axis.host_sizes[rows]
     offsets, starts = starts_of(sizes**2), starts_of(sizes)
     data = np.zeros(offsets[-1], check_dtype("dtype", dtype))
     blocks = np.repeat(np.arange(len(rows)), sizes)
     data[offsets[blocks] + (np.arange(starts[-1]) - starts[blocks]) * (sizes[blocks] + 1)] = 1
-    return Values(Pattern.from_host(backend, axis, axis, rows, rows), backend.upload(data))
+    return Values(Pattern.from_host(device, axis, axis, rows, rows), device.upload(data))
 
 
-def host_copy(backend: Backend, array: Any) -> NDArray[Any]:
+def host_copy(device: Device, array: Array) -> NDArray[Any]:
     """Return an array that the caller may change."""
-    return np.array(array) if backend.is_host else backend.download(array)
+    return np.array(array.owner) if device.is_host else device.download(array)
 
 
 def to_blocks(values: Values) -> BlockCsr:
     pattern = values.pattern
-    sizes = pattern.rows.sizes.copy(), pattern.columns.sizes.copy()
-    data = host_copy(pattern.backend, values.data)
+    sizes = pattern.rows.host_sizes.copy(), pattern.columns.host_sizes.copy()
+    data = host_copy(pattern.device, values.data)
     return *sizes, pattern.host_indptr.copy(), pattern.host_indices.copy(), data
 
 
@@ -203,14 +208,14 @@ def to_scipy(values: Values) -> Any:
         blocks = data.reshape(-1, *rows.distinct, *columns.distinct)
         return sparse.bsr_array((blocks, indices, indptr), shape)
 
-    block_rows, widths = pattern.host_block_rows, columns.sizes[pattern.host_indices]
+    block_rows, widths = pattern.host_block_rows, columns.host_sizes[pattern.host_indices]
     offsets, lefts = pattern.host_offsets, starts_of(widths)
     pitches = np.diff(lefts[pattern.host_indptr])
     # A block row's elements take the same stretch in both formats, in another order.
     firsts = pattern.host_indptr[block_rows]
     corners = offsets[firsts] + lefts[:-1] - lefts[firsts]
     index_type = np.int32 if max(pattern.elements, *shape) <= MAX_INDEX else np.int64
-    blocked = pattern.backend.download(values.data)
+    blocked = pattern.device.download(values.data)
     data, indices = np.empty_like(blocked), np.empty(len(blocked), index_type)
     for some in _batches(len(blocked)):
         elements = np.arange(some.start, some.stop)
@@ -218,6 +223,6 @@ def to_scipy(values: Values) -> Any:
         row, column = np.divmod(elements - offsets[blocks], widths[blocks])
         places = corners[blocks] + row * pitches[block_rows[blocks]] + column
         data[places] = blocked[some]
-        indices[places] = columns.starts[pattern.host_indices[blocks]] + column
-    indptr = starts_of(np.repeat(pitches, rows.sizes)).astype(index_type)
+        indices[places] = columns.host_starts[pattern.host_indices[blocks]] + column
+    indptr = starts_of(np.repeat(pitches, rows.host_sizes)).astype(index_type)
     return sparse.csr_array((data, indices, indptr), shape)

@@ -10,7 +10,7 @@ import numpy as np
 
 from smm._core.errors import SmmError, SmmIndexError, SmmTypeError, SmmValueError
 from smm._core.files import rewriting
-from smm._devices.registry import chosen_backend
+from smm._devices.registry import chosen_device
 from smm._matrix import conversions
 from smm._sparse.values import Values
 
@@ -46,7 +46,7 @@ def load(name: Any, device: str | None) -> Values:
             f"{path} has format version {version}, but this smm reads version "
             f"{VERSION}; upgrade smm"
         )
-    backend_name = chosen_backend(device).name
+    backend_name = chosen_device(device).name
     try:
         row_sizes, col_sizes, indptr, indices, data = (arrays[key] for key in _ARRAYS)
         data = data.astype(data.dtype.newbyteorder("="), copy=False)

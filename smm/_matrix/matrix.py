@@ -1,5 +1,6 @@
 """The public block-sparse matrix."""
 
+import math
 import operator
 import os
 from functools import partial
@@ -8,13 +9,24 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from smm._core.arrays import is_device_array
+from smm._core.arrays import is_device_array, look_at
 from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError, host_memory
-from smm._devices.registry import named_backend
+from smm._devices.registry import named_device
 from smm._matrix import conversions, files
-from smm._matrix.operators import Matrix, check_same
-from smm._sparse import elementwise as algebra
+from smm._matrix.operators import (
+    Matrix,
+    check_same,
+    checked_alike,
+    checked_factors,
+    length_of,
+    operation,
+)
+from smm._sparse.dense import scatter_blocks
+from smm._sparse.elementwise import add
+from smm._sparse.transposition import transposed
 from smm._sparse.values import Values
+from smm._spgemm.dense import times_dense
+from smm._spgemm.product import multiply
 
 
 class BlockMatrix(Matrix):
@@ -43,7 +55,7 @@ class BlockMatrix(Matrix):
         eps: float = 0,
         device: str | None = None,
     ) -> Self:
-        """Cut a dense matrix into blocks. Those that are zero, or below eps in norm, are left out.
+        """Split a dense matrix into blocks. Those that are zero or below eps in norm are left out.
 
         `col_sizes` defaults to `row_sizes`. Without `device`, data on a GPU stays there, and host
         data goes to `$SMM_DEVICE`, else the GPU, else the CPU.
@@ -104,25 +116,28 @@ class BlockMatrix(Matrix):
 
     def block(self, i: int, j: int) -> NDArray[Any]:
         """Return a copy of the block in block row i and block column j; zeros if it is absent."""
-        pattern, backend = self._values.pattern, self._values.pattern.backend
+        pattern, device = self._values.pattern, self._values.pattern.device
         i, j = _block_index("i", i, len(pattern.rows)), _block_index("j", j, len(pattern.columns))
         shape = int(self.row_sizes[i]), int(self.col_sizes[j])
         first, end = pattern.host_indptr[i : i + 2].tolist()
         place = first + int(np.searchsorted(pattern.host_indices[first:end], j))
         if place == end or pattern.host_indices[place] != j:
             return np.zeros(shape, self.dtype)
-        (offset,) = backend.download(backend.view(pattern.offsets, place, (1,))).tolist()
-        return conversions.host_copy(backend, backend.view(self._values.data, offset, shape))
+        (offset,) = device.download(pattern.offsets.view(place, 1)).tolist()
+        return conversions.host_copy(device, self._values.data.view(offset, *shape))
 
     @host_memory()
     def block_norms(self) -> NDArray[np.float64]:
         """Return each stored block's Frobenius norm, in the order of `to_blocks`."""
-        return conversions.host_copy(self._values.pattern.backend, self._values.norms)
+        with self._queue() as queue:
+            return conversions.host_copy(queue.device, self._values.norms(queue))
 
     @host_memory()
     def to_dense(self) -> NDArray[Any]:
         """Return the whole matrix as a NumPy array."""
-        return self._values.pattern.backend.download(self._values.to_dense(self.shape))
+        with self._queue() as queue:
+            zeros = queue.zeros(self.shape, self.dtype)
+            return queue.download(scatter_blocks(queue, self._values, zeros))
 
     @host_memory()
     def to_scipy(self) -> Any:
@@ -136,9 +151,40 @@ class BlockMatrix(Matrix):
 
     def to(self, device: str) -> Self:
         """Return this matrix on a device."""
-        if named_backend(device) is self._values.pattern.backend:
+        if named_device(device) is self._values.pattern.device:
             return self.copy()
         return self.from_blocks(*self.to_blocks(), device=device)
+
+    @operation
+    def identity_like(self) -> Self:
+        """Return the identity with this matrix's block sizes and dtype, on its device."""
+        return self._unit_rows(np.arange(len(self.row_sizes)))
+
+    @operation
+    def trace(self) -> Any:
+        """Return the sum of the diagonal: a float, or a complex for a complex matrix."""
+        return as_scalar(self._discs("a trace", with_radii=False)[0].sum(), self.dtype)
+
+    @operation
+    def norm(self) -> float:
+        """Return the Frobenius norm."""
+        with self._queue() as queue:
+            return length_of(queue.download(self._values.norms(queue)))
+
+    @operation
+    def gershgorin(self) -> tuple[float, float]:
+        """Return bounds (low, high) on the real parts of the eigenvalues."""
+        return hull(*self._discs("eigenvalues", with_radii=True)) if any(self.shape) else (0.0, 0.0)
+
+    @operation
+    def __matmul__(self, other: Any) -> Any:
+        if not isinstance(other, Matrix):
+            return self._times_dense(other)
+        with self._queue() as queue:
+            return self._with(multiply(queue, *checked_factors(self, other)))
+
+    def __repr__(self) -> str:
+        return self._shown(self.device)
 
     def __reduce__(self) -> Any:
         """A pickle holds host data, and opens on the device that it came from."""
@@ -147,8 +193,29 @@ class BlockMatrix(Matrix):
     def _with(self, values: Values) -> Self:
         return type(self)(values)
 
+    @operation
+    def _transpose(self, *, conjugates: bool) -> Self:
+        with self._queue() as queue:
+            return self._with(transposed(queue, self._values, conjugates=conjugates))
+
+    def _add(self, sign: int, other: Self) -> Self:
+        x, y = checked_alike(self, other)
+        with self._queue() as queue:
+            return self._with(add(queue, x, sign, y))
+
+    def _unit_rows(self, rows: NDArray[Any]) -> Self:
+        pattern = self._values.pattern
+        pattern.rows.check_matches(pattern.columns, "row_sizes", "col_sizes")
+        return self._with(conversions.unit_rows(pattern.device, pattern.rows, rows, self.dtype))
+
+    def _discs(self, what: str, *, with_radii: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+        if self.shape[0] != self.shape[1]:
+            raise SmmValueError(f"the matrix has shape {self.shape}; only a square one has {what}")
+        with self._queue() as queue:
+            return self._values.discs(queue, with_radii=with_radii)
+
     def _times_dense(self, dense: Any) -> Any:
-        backend, on_device = self._values.pattern.backend, is_device_array(dense)
+        on_device = is_device_array(dense)
         home, found = conversions.placed("dense", dense, None if on_device else self.device)
         check_same("device", "the matrix", self.device, "dense", home.name)
         check_same("dtype", "the matrix", self.dtype, "dense", found.dtype)
@@ -156,8 +223,27 @@ class BlockMatrix(Matrix):
             raise SmmValueError(
                 f"dense has shape {found.shape}; pass a vector or a matrix of {self.shape[1]} rows"
             )
-        product = algebra.times_dense(self._values, found, dense if on_device else None)
-        return product if on_device else backend.download(product)
+        shape = self.shape[0], *found.shape[1:]
+        if not on_device:
+            with self._queue() as queue:
+                zeros = queue.zeros(shape, self.dtype)
+                return queue.download(times_dense(queue, self._values, found, zeros))
+        result = look_at(product := home.empty_like(dense, shape, self.dtype), "the result")
+        with self._queue(found, result) as queue:
+            queue.clear(result)
+            times_dense(queue, self._values, found, result)
+        return product
+
+
+def as_scalar(value: complex, dtype: np.dtype[Any]) -> complex:
+    """Return a sum as the Python type that matches a dtype."""
+    return complex(value) if dtype.kind == "c" else float(value.real)
+
+
+def hull(centres: NDArray[Any], radii: NDArray[Any]) -> tuple[float, float]:
+    """Return the least and the largest real part in some discs."""
+    low, high = centres.real - radii, centres.real + radii
+    return float(low.min(initial=math.inf)), float(high.max(initial=-math.inf))
 
 
 def _block_index(name: str, value: Any, count: int) -> int:

@@ -1,21 +1,21 @@
-"""What a matrix on one device and a distributed one share: the operations, and their checks."""
+"""What both kinds of matrix share: their properties, their operators, and the checks of those."""
 
 import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, ParamSpec, Self, TypeVar
+from typing import Any, ClassVar, ParamSpec, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from smm._core.arrays import Array
 from smm._core.checks import check_eps, check_factor, check_scalar
 from smm._core.errors import SmmTypeError, SmmValueError, host_memory
-from smm._matrix import conversions
-from smm._sparse import elementwise as algebra
-from smm._sparse.pattern import Pattern
-from smm._sparse.values import Values, combine
+from smm._devices.device import Queue
+from smm._sparse.elementwise import combine, filtered
+from smm._sparse.values import Values
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -23,26 +23,24 @@ M = TypeVar("M", bound="Matrix")
 
 
 def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Mark a public call on matrices. If one of them is distributed, all its ranks take part."""
+    """Mark a public call on matrices.
+
+    As with NumPy's `__array_function__`, an argument of another kind may take the call over.
+    """
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         for each in (*arguments, *options.values()):
-            if isinstance(each, Matrix) and (scope := each._scope(function, arguments, options)):
-                break
-        else:
-            scope = host_memory()
-        with scope:
+            if hasattr(type(each), "_take_over"):
+                return cast("Result", cast("Any", each)._take_over(function, arguments, options))
+        with host_memory():
             return function(*arguments, **options)
 
     return call
 
 
 class Matrix(ABC):
-    """`_values` has the whole matrix's axes, and the blocks that this process holds.
-
-    The private methods serve a process that holds them all. A distributed matrix overrides them.
-    """
+    """`_values` has the whole matrix's axes, and the blocks that this process holds."""
 
     __array_ufunc__ = None  # So that NumPy leaves `numpy.float64(2) * A` to this class.
     _kind: ClassVar[str]
@@ -60,17 +58,17 @@ class Matrix(ABC):
     @property
     def device(self) -> str:
         """Such as "cpu" or "cuda:0"."""
-        return self._values.pattern.backend.name
+        return self._values.pattern.device.name
 
     @property
     def row_sizes(self) -> NDArray[np.int32]:
         """The height of each block row; read-only."""
-        return self._values.pattern.rows.sizes.view()
+        return self._values.pattern.rows.host_sizes.view()
 
     @property
     def col_sizes(self) -> NDArray[np.int32]:
         """The width of each block column; read-only."""
-        return self._values.pattern.columns.sizes.view()
+        return self._values.pattern.columns.host_sizes.view()
 
     @property
     @abstractmethod
@@ -92,48 +90,10 @@ class Matrix(ABC):
         return self._transpose(conjugates=True)
 
     @operation
-    def identity_like(self) -> Self:
-        """Return the identity with this matrix's block sizes and dtype, in the same place."""
-        rows, columns = self._values.pattern.rows, self._values.pattern.columns
-        rows.check_matches(columns, "row_sizes", "col_sizes")
-        backend, held = self._values.pattern.backend, np.flatnonzero(self._held_rows())
-        return self._with(conversions.unit_rows(backend, rows, held, self.dtype))
-
-    @operation
     def filter(self, eps: float) -> Self:
         """Return the matrix without the blocks whose Frobenius norm is below eps."""
-        return self._with(algebra.filtered(self._values, check_eps(eps)))
-
-    @operation
-    def trace(self) -> Any:
-        """Return the sum of the diagonal: a float, or a complex for a complex matrix."""
-        self._check_square("a trace")
-        return self._total(complex(self._values.discs(with_radii=False)[0].sum()))
-
-    @operation
-    def norm(self) -> float:
-        """Return the Frobenius norm."""
-        norms = self._values.pattern.backend.download(self._values.norms)
-        return _length(self._collected(_length(norms)))
-
-    @operation
-    def gershgorin(self) -> tuple[float, float]:
-        """Return bounds (low, high) on the real parts of the eigenvalues."""
-        self._check_square("eigenvalues")
-        held = np.repeat(self._held_rows(), self.row_sizes)
-        centres, radii = self._values.discs(with_radii=True)
-        low = (centres.real - radii).min(initial=math.inf, where=held)
-        high = (centres.real + radii).max(initial=-math.inf, where=held)
-        lows, highs = np.transpose(self._collected((low, high)))
-        return (float(lows.min()), float(highs.max())) if self.shape[0] else (0.0, 0.0)
-
-    @operation
-    def __matmul__(self, other: Any) -> Any:
-        if not isinstance(other, Matrix):
-            return self._times_dense(other)
-        checked_factors(self, other)
-        left = self._left_of(other)
-        return left._with(left._product(other, 1))
+        with self._queue() as queue:
+            return self._with(filtered(queue, self._values, check_eps(eps)))
 
     @operation
     def __rmatmul__(self, other: Any) -> Any:
@@ -143,13 +103,11 @@ class Matrix(ABC):
 
     @operation
     def __add__(self, other: Self) -> Self:
-        x, y = checked_alike(self, other)
-        return x._with(algebra.add(x._values, 1, y._values))
+        return self._add(1, other)
 
     @operation
     def __sub__(self, other: Self) -> Self:
-        x, y = checked_alike(self, other)
-        return x._with(algebra.add(x._values, -1, y._values))
+        return self._add(-1, other)
 
     @operation
     def __radd__(self, other: Any) -> Any:
@@ -177,10 +135,6 @@ class Matrix(ABC):
             raise SmmValueError(f"the divisor is {divisor}, which has no reciprocal; use another")
         return self._scaled(check_factor("1 / divisor", 1 / divisor, self.dtype))
 
-    def __repr__(self) -> str:
-        blocks = f"{self.nblocks} of {len(self.row_sizes)} x {len(self.col_sizes)} blocks"
-        return f"<{self._kind} {self.shape}, {blocks}, {self.dtype} on {self._place()}>"
-
     def __array__(self, *arguments: Any, **options: Any) -> Any:
         raise SmmTypeError(
             f"a {self._kind} does not become an array by itself; call a BlockMatrix's to_dense()"
@@ -192,23 +146,16 @@ class Matrix(ABC):
     def __deepcopy__(self, memo: Any) -> Self:
         return self.copy()
 
-    @operation
-    def _transpose(self, *, conjugates: bool) -> Self:
-        pattern, offsets = self._values.pattern.transposed()
-        return self._with_transposed(
-            self._values.moved(pattern, offsets, transposes=True, conjugates=conjugates)
-        )
+    def _queue(self, *arrays: Array) -> AbstractContextManager[Queue]:
+        return self._values.pattern.device.default_queue(*arrays)
 
     def _scaled(self, factor: complex) -> Self:
-        return self._with(combine(self._values.pattern, (factor, self._values)))
+        with self._queue() as queue:
+            return self._with(combine(queue, self._values.pattern, self._values, factor))
 
-    def _check_square(self, what: str) -> None:
-        if self.shape[0] != self.shape[1]:
-            raise SmmValueError(f"the matrix has shape {self.shape}; only a square one has {what}")
-
-    def _total(self, own: complex) -> Any:
-        total = sum(self._collected(own))
-        return total if self.dtype.kind == "c" else total.real
+    def _shown(self, place: str) -> str:
+        blocks = f"{self.nblocks} of {len(self.row_sizes)} x {len(self.col_sizes)} blocks"
+        return f"<{self._kind} {self.shape}, {blocks}, {self.dtype} on {place}>"
 
     def _become(self, other: Self) -> Self:
         vars(self).update(vars(other))
@@ -216,57 +163,13 @@ class Matrix(ABC):
 
     @abstractmethod
     def _with(self, values: Values) -> Self:
-        """Return a matrix of these values, whose rows lie where this one's do."""
+        """Return a matrix like this one, of other values in the same rows."""
 
     @abstractmethod
-    def _times_dense(self, dense: Any) -> Any: ...
+    def _transpose(self, *, conjugates: bool) -> Self: ...
 
-    def _with_transposed(self, values: Values) -> Self:
-        """Return a matrix, given the transpose of what this process holds."""
-        return self._with(values)
-
-    def _scope(
-        self, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]
-    ) -> AbstractContextManager[None] | None:
-        """Return what a call must run in, if other processes take part in it."""
-        return None
-
-    def _collected(self, own: Result) -> list[Result]:
-        """Return each process's value."""
-        return [own]
-
-    def _held_rows(self) -> NDArray[np.bool_]:
-        """Return, for each block row, whether this process holds it."""
-        return np.ones(len(self.row_sizes), bool)
-
-    def _place(self) -> str:
-        return self.device
-
-    def _beside(self, other: Self) -> tuple[Self, Self]:
-        """Return this matrix and another of equal row sizes, with each row in the same place."""
-        return self, other
-
-    def _values_of(self, other: Self) -> Values:
-        """Return another matrix's blocks in the rows that this process holds of this one."""
-        return other._values
-
-    def _left_of(self, right: "Matrix") -> Self:
-        """Return this matrix with its rows where those of its product with another should lie."""
-        return self
-
-    def _product(
-        self, right: Any, alpha: complex, cut: float = 0.0, pattern: Pattern | None = None
-    ) -> Values:
-        """Return this process's rows of a product. See `algebra.prepare_product`."""
-        a, b = self._values, right._values
-        return algebra.prepare_product(a, b, cut, pattern)(a, b, alpha)
-
-
-@operation
-def vdot(A: M, B: M) -> Any:
-    """Return the sum of conj(A) * B over the blocks that both have."""
-    x, y = checked_alike(A, B)
-    return x._total(x._values.vdot(y._values))
+    @abstractmethod
+    def _add(self, sign: int, other: Self) -> Self: ...
 
 
 def checked_pair(first: Any, second: Any, names: Sequence[str] = "AB") -> tuple[Values, Values]:
@@ -286,12 +189,12 @@ def checked_factors(A: Any, B: Any) -> tuple[Values, Values]:
     return a, b
 
 
-def checked_alike(A: M, B: M) -> tuple[M, M]:
-    """Return two matrices whose blocks can meet one by one."""
+def checked_alike(A: Any, B: Any) -> tuple[Values, Values]:
+    """Return the values of two matrices whose blocks can meet one by one."""
     a, b = checked_pair(A, B)
     a.pattern.rows.check_matches(b.pattern.rows, "A.row_sizes", "B.row_sizes")
     a.pattern.columns.check_matches(b.pattern.columns, "A.col_sizes", "B.col_sizes")
-    return A._beside(B)
+    return a, b
 
 
 def check_same(what: str, name: str, value: Any, other_name: str, other: Any) -> None:
@@ -302,7 +205,7 @@ def check_same(what: str, name: str, value: Any, other_name: str, other: Any) ->
         raise kind(f"{name} has {what} {value}, but {other_name} has {other}; {remedy}")
 
 
-def _length(norms: ArrayLike) -> float:
+def length_of(norms: ArrayLike) -> float:
     """Return the root of the sum of squares, which may themselves overflow or vanish."""
     largest = float(np.max(norms, initial=0))
     if not 0 < largest < math.inf:

@@ -1,14 +1,19 @@
 """The public products of block matrices, at once or through a plan."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from smm._core.checks import check_eps, check_factor, check_switch
 from smm._core.errors import SmmTypeError, SmmValueError
-from smm._matrix.matrix import BlockMatrix
-from smm._matrix.operators import M, checked_factors, checked_pair, operation
-from smm._sparse import elementwise as algebra
+from smm._devices.device import Queue
+from smm._matrix.matrix import BlockMatrix, as_scalar
+from smm._matrix.operators import M, checked_alike, checked_factors, checked_pair, operation
+from smm._sparse.elementwise import add, filtered
+from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
-from smm._spgemm.product import Multiplier
+from smm._spgemm.product import Product, multiply
 
 
 @operation
@@ -30,29 +35,27 @@ def matmul(
             or dropped, stays within 2 * eps of the exact one in Frobenius norm.
         keep_pattern: Compute exactly the blocks that `out` has, and drop none of them.
     """
-    a, b = checked_factors(A, B)
-    alpha, beta = _checked_update(A, B, alpha, beta, out)
-    eps, keep_pattern = check_eps(eps), check_switch("keep_pattern", keep_pattern)
-    if keep_pattern and out is None:
-        raise SmmValueError("keep_pattern needs out, whose pattern it keeps")
-    left = A._left_of(B)
-    old = left._values_of(out) if out is not None and (keep_pattern or beta != 0) else None
-    pattern = old.pattern if old and keep_pattern else None
-    if alpha == 0:
-        product = algebra.zero_product(a, b, pattern)
-    else:
-        product = left._product(B, alpha, eps / abs(alpha), pattern)
-    result = _added(product, beta, old)
-    return _returned(left._with(result if keep_pattern else algebra.filtered(result, eps)), out)
+    update = checked_update(A, B, alpha, beta, out, eps, keep_pattern)
+    with A._queue() as queue:
+        old = None if out is None else out._values
+        return returned(A._with(update.apply(queue, A._values, B._values, old, multiply)), out)
+
+
+@operation
+def vdot(A: M, B: M) -> Any:
+    """Return the sum of conj(A) * B over the blocks that both have."""
+    x, y = checked_alike(A, B)
+    with A._queue() as queue:
+        return as_scalar(x.vdot(queue, y), A.dtype)
 
 
 class MatmulPlan:
     """The symbolic phase of a product, done once. Get one from `plan_matmul`."""
 
-    def __init__(self, multiplier: Multiplier, kind: tuple[str, Any]) -> None:
-        if not isinstance(multiplier, Multiplier):
+    def __init__(self, product: Product, kind: tuple[str, Any]) -> None:
+        if not isinstance(product, Product):
             raise SmmTypeError("get a MatmulPlan from plan_matmul")
-        self._multiplier, self._kind = multiplier, kind
+        self._product, self._kind = product, kind
 
     @operation
     def __call__(
@@ -66,20 +69,21 @@ class MatmulPlan:
     ) -> BlockMatrix:
         """Do as `matmul` does, for any matrices with the planned patterns, dtype and device."""
         a, b = checked_pair(A, B)
-        _check_undistributed(A)
+        _check_plannable(A)
         if (A.device, A.dtype) != self._kind:
             device, dtype = self._kind
             raise SmmValueError(
                 f"A is {A.dtype} on {A.device}, but the plan is for {dtype} on {device}; plan again"
             )
-        factors = self._multiplier.factors
+        factors = self._product.factors
         for name, given, planned in (("A", a, factors.a), ("B", b, factors.b)):
             if not planned.matches(given.pattern):
                 raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
-        alpha, beta = _checked_update(A, B, alpha, beta, out)
-        product = algebra.zero_product(a, b) if alpha == 0 else self._multiplier(a, b, alpha)
-        old = None if out is None else out._values
-        return _returned(BlockMatrix(_added(product, beta, old)), out)
+        update = checked_update(A, B, alpha, beta, out)
+        with A._queue() as queue:
+            old = None if out is None else out._values
+            result = update.apply(queue, a, b, old, lambda *given: self._product(*given[:4]))
+        return returned(BlockMatrix(result), out)
 
     def __reduce__(self) -> Any:
         raise SmmTypeError(
@@ -91,30 +95,65 @@ class MatmulPlan:
 def plan_matmul(A: BlockMatrix, B: BlockMatrix) -> MatmulPlan:
     """Find the pattern and the products of A @ B once, for many products with new values."""
     a, b = checked_factors(A, B)
-    _check_undistributed(A)
-    return MatmulPlan(algebra.prepare_product(a, b, keep=True), (A.device, A.dtype))
+    _check_plannable(A)
+    with A._queue() as queue:
+        return MatmulPlan(Product(queue, a, b, keep=True), (A.device, A.dtype))
 
 
-def _check_undistributed(A: Any) -> None:
+def _check_plannable(A: Any) -> None:
     if not isinstance(A, BlockMatrix):
         raise SmmTypeError(f"A has type {type(A).__name__}, which has no plans; use smm.matmul")
 
 
-def _checked_update(A: M, B: M, alpha: Any, beta: Any, out: Any) -> tuple[complex, complex]:
-    alpha, beta = check_factor("alpha", alpha, A.dtype), check_factor("beta", beta, A.dtype)
-    if out is None:
-        if beta != 0:
-            raise SmmValueError(f"beta is {beta}, but there is no out to scale; pass out")
-        return alpha, beta
-    a, old = checked_pair(A, out, ("A", "out"))
-    old.pattern.rows.check_matches(a.pattern.rows, "out.row_sizes", "A.row_sizes")
-    old.pattern.columns.check_matches(B._values.pattern.columns, "out.col_sizes", "B.col_sizes")
-    return alpha, beta
+class Update(NamedTuple):
+    """The checked options of a product."""
+
+    alpha: complex
+    beta: complex
+    eps: float
+    keep_pattern: bool
+
+    def apply(
+        self,
+        queue: Queue,
+        a: Values,
+        b: Values,
+        old: Values | None,
+        multiply: Callable[..., Values],
+    ) -> Values:
+        """Return alpha A @ B + beta old, by a function with the arguments of `multiply`."""
+        alpha, beta, eps, keep_pattern = self
+        pattern = old.pattern if old and keep_pattern else None
+        if alpha != 0:
+            result = multiply(queue, a, b, alpha, eps / abs(alpha), pattern)
+        else:  # Neither A nor B is read.
+            if pattern is None:
+                none = np.empty(0, np.int32)
+                pattern = Pattern.from_host(
+                    queue.device, a.pattern.rows, b.pattern.columns, none, none
+                )
+            result = Values.zeros(queue, pattern, a.dtype)
+        if old and beta != 0:
+            result = add(queue, result, beta, old)
+        return result if keep_pattern else filtered(queue, result, eps)
 
 
-def _added(product: Values, beta: complex, old: Values | None) -> Values:
-    return product if beta == 0 or old is None else algebra.add(product, beta, old)
+def checked_update(
+    A: M, B: M, alpha: Any, beta: Any, out: Any, eps: Any = 0, keep_pattern: Any = False
+) -> Update:
+    a, b = checked_factors(A, B)
+    alpha, beta = check_factor("alpha", alpha, a.dtype), check_factor("beta", beta, a.dtype)
+    if out is not None:
+        _, old = checked_pair(A, out, ("A", "out"))
+        old.pattern.rows.check_matches(a.pattern.rows, "out.row_sizes", "A.row_sizes")
+        old.pattern.columns.check_matches(b.pattern.columns, "out.col_sizes", "B.col_sizes")
+    elif beta != 0:
+        raise SmmValueError(f"beta is {beta}, but there is no out to scale; pass out")
+    update = Update(alpha, beta, check_eps(eps), check_switch("keep_pattern", keep_pattern))
+    if update.keep_pattern and out is None:
+        raise SmmValueError("keep_pattern needs out, whose pattern it keeps")
+    return update
 
 
-def _returned(result: M, out: M | None) -> M:
+def returned(result: M, out: M | None) -> M:
     return result if out is None else out._become(result)

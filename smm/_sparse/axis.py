@@ -1,6 +1,5 @@
 """The sizes of a matrix's block rows, or of its block columns."""
 
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -10,35 +9,31 @@ from smm._core.checks import as_integers, check_stack_form
 from smm._core.errors import SmmValueError
 from smm._core.integers import starts_of
 from smm._core.limits import MAX_DIMENSION, MAX_INDEX
-from smm._devices.device import Backend
+from smm._devices.device import Device
 from smm._devices.registry import on_host
-
-_KEPT_LINEUPS = 4
 
 
 class Axis:
     """Block sizes, on the host and on one device. It never changes, so matrices share it."""
 
-    def __init__(self, backend: Backend, sizes: NDArray[Any]) -> None:
-        self.sizes = sizes.astype(np.int32)
-        self.sizes.flags.writeable = False
-        self.starts = starts_of(self.sizes)
-        self.extent = int(self.starts[-1])
-        self.distinct: list[int] = np.flatnonzero(np.bincount(self.sizes)).tolist()
-        self.device_sizes = backend.upload(self.sizes)
-        self.device_starts = backend.upload(self.starts)
-        self.lineups: deque[Any] = deque(maxlen=_KEPT_LINEUPS)
-        """The latest orders in which it was cut into tiles."""
+    def __init__(self, device: Device, sizes: NDArray[Any]) -> None:
+        self.host_sizes = sizes.astype(np.int32)
+        self.host_sizes.flags.writeable = False
+        self.host_starts = starts_of(self.host_sizes)
+        self.extent = int(self.host_starts[-1])
+        self.distinct: list[int] = np.flatnonzero(np.bincount(self.host_sizes)).tolist()
+        self.sizes = device.upload(self.host_sizes)
+        self.starts = device.upload(self.host_starts)
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return len(self.host_sizes)
 
     @property
     def mean_size(self) -> float:
         return self.extent / len(self)
 
     def matches(self, other: "Axis") -> bool:
-        return self is other or np.array_equal(self.sizes, other.sizes)
+        return self is other or np.array_equal(self.host_sizes, other.host_sizes)
 
     def check_matches(self, other: "Axis", name: str, other_name: str) -> None:
         """Raise an error that shows the first difference."""
@@ -47,8 +42,8 @@ class Axis:
         if len(self) != len(other):
             found = f"there are {len(self)} and {len(other)} of them"
         else:
-            place = int(np.argmax(self.sizes != other.sizes))
-            found = f"size {place} is {self.sizes[place]} and {other.sizes[place]}"
+            place = int(np.argmax(self.host_sizes != other.host_sizes))
+            found = f"size {place} is {self.host_sizes[place]} and {other.host_sizes[place]}"
         raise SmmValueError(f"{name} and {other_name} must be equal, but {found}")
 
 

@@ -1,47 +1,91 @@
-"""An order of a pattern's rows, or columns, in which neighbours are alike. Found on the host."""
+"""Orders of a pattern's rows, and of its columns, in which neighbours are alike.
 
-import ctypes
+They are found on the host when first asked for, and kept as long as the pattern lives.
+"""
+
 import functools
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from smm._codegen.rendering import render
-from smm._devices.cpu import CpuBackend
-from smm._devices.registry import named_backend
+from smm._codegen.source import Source
+from smm._codegen.targets import Target
+from smm._devices.registry import named_device
+from smm._sparse.pattern import Pattern
+
+ROWS, COLUMNS = 0, 1
+Order = NDArray[np.int32]
 
 _SIGNATURE_WORDS = 8
+_orders: list[WeakKeyDictionary[Pattern, Order]] = [WeakKeyDictionary(), WeakKeyDictionary()]
+"""For ROWS and for COLUMNS."""
 
 
-class Lines(NamedTuple):
-    """The rows of a pattern, or its columns, in CSR."""
-
-    indptr: NDArray[np.int64]
-    indices: NDArray[np.int32]
-
-    def crossing(self, count: int) -> "Lines":
-        """Return the `count` lines that run the other way."""
+def locality_order(pattern: Pattern, axis: int) -> Order:
+    """Return the rows in an order in which neighbours share many columns, or the reverse."""
+    if pattern not in _orders[axis]:
         from scipy import sparse
 
-        present = np.ones(len(self.indices), bool), self.indices, self.indptr
-        other = sparse.csr_array(present, (len(self.indptr) - 1, count)).tocsc()
-        return Lines(other.indptr.astype(np.int64), other.indices.astype(np.int32, copy=False))
+        indptr, indices = by_row = pattern.host_indptr, pattern.host_indices
+        shape = len(pattern.rows), len(pattern.columns)
+        other = sparse.csr_array((np.ones(len(indices), bool), indices, indptr), shape).tocsc()
+        by_column = other.indptr.astype(np.int64), other.indices.astype(np.int32, copy=False)
+        order = _walk(*by_row, *by_column) if axis == ROWS else _walk(*by_column, *by_row)
+        is_symmetric = np.array_equal(indptr, by_column[0]) and np.array_equal(
+            indices, by_column[1]
+        )
+        for each in (ROWS, COLUMNS) if is_symmetric else (axis,):
+            _orders[each].setdefault(pattern, order)
+    return _orders[axis][pattern]
 
 
-def walk(lines: Lines, crossing: Lines) -> NDArray[np.int32]:
-    """Return the lines in an order in which neighbours share many indices."""
-    count = len(lines.indptr) - 1
-    order = np.empty(count, np.int32)
-    free = crossing.indptr[:-1].copy(), crossing.indptr[1:], crossing.indices.copy()
-    scratch = np.zeros((count, _SIGNATURE_WORDS), np.uint64), np.zeros(count, np.int32)
-    if count:
-        _kernel()(ctypes.c_int(count), *(each.ctypes for each in (*lines, *free, *scratch, order)))
-    return order
+def product_orders(a: Pattern, b: Pattern) -> tuple[Order, Order]:
+    """Return the orders of A's rows and B's columns. Equal symmetric patterns need one walk."""
+    if b not in _orders[COLUMNS] and a.matches(b):
+        _orders[COLUMNS].setdefault(b, locality_order(a, COLUMNS))
+    return locality_order(a, ROWS), locality_order(b, COLUMNS)
+
+
+def pass_order(source: Pattern, axis: int, heir: Pattern, heirs_axis: int) -> None:
+    """Let a pattern that has no order yet use another's, if that is known."""
+    if (order := _orders[axis].get(source)) is not None:
+        _orders[heirs_axis].setdefault(heir, order)
+
+
+def inherit_orders(heir: Pattern, rows_from: Pattern, columns_from: Pattern) -> None:
+    """The same atoms are still neighbours, unless a pattern was too sparse to tell."""
+    for axis, source, lines in (ROWS, rows_from, heir.rows), (COLUMNS, columns_from, heir.columns):
+        if len(source) > 2 * len(lines):
+            pass_order(source, axis, heir, axis)
+
+
+def _walk(
+    indptr: NDArray[Any], indices: NDArray[Any], column_indptr: NDArray[Any], rows: NDArray[Any]
+) -> Order:
+    """Order the rows of a pattern that is given both by rows and by columns."""
+    count, cpu = len(indptr) - 1, named_device("cpu")
+    with cpu.queue() as queue:
+        order = queue.empty(count, np.int32)
+        if count:
+            queue.launch(
+                _walking_kernel(cpu.target),
+                1,
+                rows=count,
+                indptr=cpu.upload(indptr),
+                indices=cpu.upload(indices),
+                column_firsts=cpu.upload(column_indptr[:-1].copy()),
+                column_ends=cpu.upload(column_indptr[1:]),
+                column_rows=cpu.upload(rows.copy()),
+                signatures=queue.zeros((count, _SIGNATURE_WORDS), np.uint64),
+                seen=queue.zeros(count, np.int32),
+                order=order,
+            )
+        return queue.download(order)
 
 
 @functools.cache
-def _kernel() -> Any:
-    cpu = named_backend("cpu")
-    assert isinstance(cpu, CpuBackend)
-    return cpu.load(render("locality", "smm_locality", cpu.target, words=_SIGNATURE_WORDS))
+def _walking_kernel(target: Target) -> Source:
+    return render("sparse/order_rows", "smm_sparse_order_rows", target, words=_SIGNATURE_WORDS)

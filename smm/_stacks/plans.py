@@ -6,18 +6,20 @@ from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
-from smm._core.arrays import Operand, check_apart, common_dtype, is_device_array, look_at, operand
+from smm._core.arrays import Array, check_apart, common_dtype, is_device_array, look_at, operand
 from smm._core.checks import check_factor, check_stack_form
 from smm._core.errors import SmmError, SmmTypeError, SmmValueError, host_memory
 from smm._core.limits import MAX_INDEX
-from smm._devices.device import Backend
-from smm._devices.registry import backend_for, on_host
+from smm._devices.device import Device
+from smm._devices.registry import device_for, on_host
 from smm._stacks.kernels.catalogue import to_settings
+from smm._stacks.launch import bind, variant_for
 from smm._stacks.problem import Problem, check_op, make_problem
 from smm._stacks.runs import Runs, checked_entries
+from smm._stacks.scaling import scale
 from smm._stacks.selection.choice import Choice, choose_kernel
 
-Array = TypeVar("Array")
+Output = TypeVar("Output")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class StackPlan:
 
     def __init__(
         self,
-        backend: Backend,
+        device: Device,
         choice: Choice,
         runs: Runs,
         block_counts: Sequence[int],
@@ -48,14 +50,13 @@ class StackPlan:
         once: bool = False,
     ) -> None:
         kernel, problem = choice.kernel, choice.kernel.problem
-        self._backend, self._dtype = backend, problem.numpy_dtype
+        self._device, self._dtype = device, problem.numpy_dtype
         self._shapes = problem.array_shapes(block_counts)
-        self._product, self._fuses_beta = None, False
+        self._launch = None
         if len(runs):
-            kernel = backend.variant_for(kernel, runs, once=once)
-            self._product = backend.bind(kernel, runs)
-            self._fuses_beta = self._product.scales_named_blocks and len(runs) == block_counts[2]
-        self._info = PlanInfo(backend.name, choice.source, to_settings(kernel.parameters))
+            kernel = variant_for(device, kernel, runs, once=once)
+            self._launch = bind(device, kernel, runs)
+        self._info = PlanInfo(device.name, choice.source, to_settings(kernel.parameters))
 
     @property
     def info(self) -> PlanInfo:
@@ -64,14 +65,21 @@ class StackPlan:
 
     def __repr__(self) -> str:
         a, b, c = self._shapes
-        return f"<StackPlan for {self._dtype} a{a} b{b} c{c} on {self._backend.name}>"
+        return f"<StackPlan for {self._dtype} a{a} b{b} c{c} on {self._device.name}>"
 
     def __reduce__(self) -> Any:
         raise SmmTypeError("a plan cannot be pickled or copied; call plan_stack where it is needed")
 
     def __call__(
-        self, a: Any, b: Any, c: Array, *, alpha: complex = 1, beta: complex = 1, stream: Any = None
-    ) -> Array:
+        self,
+        a: Any,
+        b: Any,
+        c: Output,
+        *,
+        alpha: complex = 1,
+        beta: complex = 1,
+        stream: Any = None,
+    ) -> Output:
         """Run the product on any arrays of the planned shapes and dtype. Update and return c."""
         left, right, out = operand("a", a), operand("b", b), operand("c", c, output=True)
         if (left.shape, right.shape, out.shape) != self._shapes or not (
@@ -82,7 +90,7 @@ class StackPlan:
         alpha = check_factor("alpha", alpha, self._dtype)
         beta = check_factor("beta", beta, self._dtype)
         if out.on_device:
-            if self._backend.is_host:
+            if self._device.is_host:
                 raise SmmValueError("c is on a GPU, but the plan is for the CPU; plan again")
             self._run(left, right, out, alpha, beta, stream)
         else:
@@ -91,36 +99,28 @@ class StackPlan:
         return c
 
     def _run(
-        self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, stream: Any
+        self, a: Array, b: Array, c: Array, alpha: complex, beta: complex, stream: Any
     ) -> None:
-        # As in BLAS, a and b are not read when alpha is 0.
-        product = self._product if alpha != 0 else None
-        scales_first = beta != 1 and not (product and self._fuses_beta)
-        if scales_first and beta != 0:
-            self._backend.prepare_scaling(self._dtype)
-        with self._backend.queue(stream, c, a, b) as queue:
-            if scales_first:
-                if product:
-                    product.reserve(queue)
-                self._backend.scale(c, beta, queue)
-                beta = 1
-            if product:
-                product(a, b, c, alpha, beta, queue)
+        with self._device.queue(stream, c, a, b) as queue:
+            if self._launch and alpha != 0:  # As in BLAS, a and b are not read when alpha is 0.
+                self._launch(queue, a, b, c, alpha, beta)
+            elif beta != 1:
+                scale(queue, c, beta)
 
     def _run_from_host(
-        self, a: Operand, b: Operand, c: Operand, alpha: complex, beta: complex, stream: Any
+        self, a: Array, b: Array, c: Array, alpha: complex, beta: complex, stream: Any
     ) -> None:
-        backend = self._backend
-        if backend.is_host:
+        device = self._device
+        if device.is_host:
             self._run(a, b, c, alpha, beta, stream)
             return
-        left, right, out = (look_at(each.name, backend.upload(each.array)) for each in (a, b, c))
+        left, right, out = (device.upload(each.owner) for each in (a, b, c))
         self._run(left, right, out, alpha, beta, stream)
-        c.array[...] = backend.download(out.array, stream)
+        c.owner[...] = device.download(out, stream)
         del left, right, out
-        backend.free_dropped()
+        device.free_dropped()
 
-    def _mismatch(self, *operands: Operand) -> SmmError:
+    def _mismatch(self, *operands: Array) -> SmmError:
         for found, shape in zip(operands, self._shapes, strict=True):
             if found.shape != shape:
                 return SmmValueError(
@@ -155,7 +155,7 @@ def plan_stack(
 def multiply_stack(
     a: Any,
     b: Any,
-    c: Array,
+    c: Output,
     stack: ArrayLike,
     *,
     alpha: complex = 1,
@@ -165,7 +165,7 @@ def multiply_stack(
     deterministic: bool = True,
     device: str | None = None,
     stream: Any = None,
-) -> Array:
+) -> Output:
     """Scale c by beta, then do `c[ic] += alpha * a[ia] @ b[ib]` for each entry; return c.
 
     Args:
@@ -191,19 +191,17 @@ def _plan(
     left, right, out = operand("a", a), operand("b", b), operand("c", c, output=True)
     check_apart(out, left, right)
     problem = _problem_of(left, right, out, op_a, op_b, deterministic)
-    backend = backend_for(device, out, left, right)
+    home = device_for(device, out, left, right)
     if is_device_array(stack):
-        found = look_at("stack", stack)
+        found = look_at(stack, "stack")
         check_stack_form("stack", found.shape, found.dtype)
     counts = left.shape[0], right.shape[0], out.shape[0]
     runs = Runs(checked_entries(on_host("stack", stack, stream), counts))
-    choice = choose_kernel(problem, backend.target, backend.model)
-    return StackPlan(backend, choice, runs, counts, once=once)
+    choice = choose_kernel(problem, home.target, home.model)
+    return StackPlan(home, choice, runs, counts, once=once)
 
 
-def _problem_of(
-    a: Operand, b: Operand, c: Operand, op_a: Any, op_b: Any, deterministic: Any
-) -> Problem:
+def _problem_of(a: Array, b: Array, c: Array, op_a: Any, op_b: Any, deterministic: Any) -> Problem:
     for each in (a, b, c):
         if len(each.shape) != 3:
             raise SmmValueError(

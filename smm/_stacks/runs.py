@@ -1,4 +1,4 @@
-"""Stacks of entries: checking them, sorting them into runs, and cutting runs into segments."""
+"""Stacks of entries: checking them, sorting them into runs, and those into segments."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smm._core.checks import as_integers, check_range, check_stack_form
+from smm._core.integers import starts_of
 from smm._core.limits import MAX_INDEX
 
 Indices = NDArray[np.int32]
@@ -41,7 +42,7 @@ def checked_offsets(stack: Any, extents: Sequence[tuple[str, int, int]]) -> Indi
 
 @dataclass(frozen=True)
 class Segments:
-    """Runs, cut so that no worker gets too much.
+    """Runs, split so that no worker gets too much.
 
     A segment is the entries `first` to `end` of the run for block `c`, and is `part` of that
     run's `parts`. A run in several parts owns the scratch slots from `slot` on, one a part.
@@ -71,19 +72,19 @@ class Runs:
         return len(self.bounds) - 1
 
     def segments(self, length: int) -> Segments:
-        """Cut each run into equal parts of at most `length` entries."""
+        """Split each run into equal parts of at most `length` entries."""
         sizes = np.diff(self.bounds)
         parts = -(-sizes // length)
         slots = np.where(parts > 1, parts, 0)
         run = np.repeat(np.arange(len(sizes)), parts)
-        part = np.arange(len(run)) - (np.cumsum(parts) - parts)[run]
+        part = np.arange(len(run)) - starts_of(parts)[run]
         start, size, count = self.bounds[run], sizes[run], parts[run]
 
         table = np.empty((len(run), len(SEGMENT_FIELDS)), np.int32)
         table[:, 0] = start + size * part // count
         table[:, 1] = start + size * (part + 1) // count
         table[:, 2] = self.entries[start, 2]
-        table[:, 3] = (np.cumsum(slots) - slots)[run]
+        table[:, 3] = starts_of(slots)[run]
         table[:, 4] = part
         table[:, 5] = count
         return Segments(table, int(slots.sum()))

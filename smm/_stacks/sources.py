@@ -3,9 +3,9 @@
 from numpy.typing import DTypeLike
 
 from smm._codegen.compilers import find_target
-from smm._codegen.rendering import render_kernel
 from smm._codegen.targets import Target
 from smm._devices.cpu import processor_model
+from smm._stacks.kernels.family import render_kernel
 from smm._stacks.problem import Problem, make_problem
 from smm._stacks.selection.choice import Choice, choose_kernel
 

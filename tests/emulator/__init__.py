@@ -8,7 +8,7 @@ It does not run the text of the dialect's primitives, and it runs one thread blo
 faults in the PTX or in the ordering of global memory show only on a card.
 """
 
-from .backend import EmulatedBackend, KernelFault
 from .compiler import PRIMITIVES
+from .device import EmulatedDevice, KernelFault
 
-__all__ = ["PRIMITIVES", "EmulatedBackend", "KernelFault"]
+__all__ = ["PRIMITIVES", "EmulatedDevice", "KernelFault"]

@@ -24,7 +24,7 @@ extern "C" const auto \g<name>_argument_bytes = argument_bytes(\g<name>);
 \g<0>"""
 # What only the stand-in for HIP's runtime needs: each argument's size, and a clock for the gate.
 _FOR_HIP = """
-struct ArgumentBytes { char each[32]; };
+struct ArgumentBytes { unsigned char each[32]; };
 template <class... Arguments>
 constexpr ArgumentBytes argument_bytes(void (*)(Arguments...)) { return {sizeof(Arguments)...}; }
 inline long long wall_clock64() { static long long ticks; return ticks += 100000; }
@@ -49,7 +49,7 @@ _RUNTIME_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-sema
 class HostCompiler(Compiler):
     """GCC's C++ compiler, with device.h ahead of the source in place of its primitives."""
 
-    suffix = ".so"
+    platform, suffix = "cuda", ".so"
     bundle = 16
 
     def __init__(self, flags=_KERNEL_FLAGS):

@@ -110,42 +110,32 @@ void copy_async(SharedAddress to, const void* from, bool exists, Hint hint = {})
 }
 
 template <int PENDING>
-void await_copies() {
+void wait_copies() {
   emulator::finish_copies(PENDING);
 }
 
-using Lanes = unsigned long long;
-using Signal = unsigned long long;
+using Mbarrier = unsigned long long;
 
 namespace emulator {
-void start_signal(Signal& signal, int count);
-void await_signal(Signal& signal, unsigned round);
+void mbarrier_init(Mbarrier& mbarrier, int count);
 }  // namespace emulator
 
-Lanes lanes_where(bool x);
-void raise_after_copies(Signal& signal, int bytes);
-void copy_bulk(void* to, const void* from, int bytes, Signal& signal);
+unsigned lanes_where(bool x);
+void mbarrier_wait(Mbarrier& mbarrier, unsigned phase);
+void mbarrier_arrive_and_expect(Mbarrier& mbarrier, int bytes);
+void tma_load(void* to, const void* from, int bytes, Mbarrier& mbarrier);
 
-inline int count_lanes(bool x) {
-  const Lanes lanes = lanes_where(x);
-  return count_bits(lanes) + count_bits(lanes >> 32);
-}
 inline SharedAddress kept_in_register(char* pointer, int /* lane */) { return pointer; }
 inline const void* pointer_to(SharedAddress address) { return address; }
 inline int take_number(unsigned* next, int count) {
   const int number = *next;
   return *next = number + 1 >= count ? 0 : number + 1, number;
 }
-inline void raise_signal(Signal& signal) { raise_after_copies(signal, 0); }
+inline void mbarrier_arrive(Mbarrier& mbarrier) { mbarrier_arrive_and_expect(mbarrier, 0); }
 
 template <int COUNT>
-void start_signal(Signal& signal) {
-  emulator::start_signal(signal, COUNT);
-}
-
-template <int COUNT>
-void await_signal(Signal& signal, unsigned round) {
-  emulator::await_signal(signal, round);
+void mbarrier_init(Mbarrier& mbarrier) {
+  emulator::mbarrier_init(mbarrier, COUNT);
 }
 
 inline void mma_16x8x8(double& c0, double& c1, double& c2, double& c3, double a0, double a1,
@@ -158,7 +148,7 @@ namespace emulator {
 void start_adds(void* to, const void* from, int count, int real_bytes);
 }  // namespace emulator
 
-void await_adds();
+void wait_adds();
 
 template <class Real>
 void start_adds(Real* to, const Real* from, int count, int /* lane */) {

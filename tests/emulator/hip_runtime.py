@@ -14,8 +14,8 @@ from ctypes import c_float, c_int, c_size_t, c_uint, c_void_p
 
 import numpy as np
 
-from .backend import EmulatedBackend, memory_at, run_kernel
 from .compiler import HostCompiler, load_library
+from .device import EmulatedDevice, memory_at, run_kernel
 
 # Values from hip_runtime_api.h and hipblas.h.
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_DEVICE, _INVALID_HANDLE = 1, 2, 101, 400
@@ -81,7 +81,7 @@ class StandIn:
         """What a kernel, or a caller of this runtime, did wrong."""
         self.allocations = {}
         """The array, GPU and memory type at each pointer."""
-        self._emulator, self._handles = EmulatedBackend("gfx90a"), itertools.count(2**16, 16)
+        self._emulator, self._handles = EmulatedDevice("gfx90a"), itertools.count(2**16, 16)
         self._defaults = [Stream(device) for device in range(len(self.archs))]
         self._objects, self._callbacks = {}, []
         for letter, batched in itertools.product(_DTYPES, ("", "Batched")):
@@ -125,7 +125,7 @@ class StandIn:
         return self._objects[handle]
 
     def new_memory(self, nbytes, kind):
-        array = self._emulator.allocate((nbytes,), np.uint8)
+        array = self._emulator.empty((nbytes,), np.uint8)
         self.allocations[array.pointer] = array, self.device, kind
         return array.pointer
 
@@ -152,11 +152,13 @@ class StandIn:
 
     @exported("pi")
     def hipGetDevicePropertiesR0600(self, properties, device):
-        # The offsets of name, totalGlobalMem, multiProcessorCount and gcnArchName.
+        # The offsets of name, totalGlobalMem, multiProcessorCount, l2CacheSize with
+        # maxThreadsPerMultiProcessor, and gcnArchName.
         fields = (ctypes.c_char * 1472).from_address(properties)
         struct.pack_into("256s", fields, 0, f"Stand-in {device}".encode())
         struct.pack_into("Q", fields, 288, self.capacity)
         struct.pack_into("i", fields, 388, 2)
+        struct.pack_into("i4xi", fields, 616, 8 * 2**20, 4096)
         struct.pack_into("256s", fields, 1160, self.archs[device].encode())
 
     @exported("")

@@ -1,4 +1,4 @@
-// Finds races in shared memory between warps that signal to each other, by vector clocks.
+// Finds races in shared memory between warps that meet at mbarriers, by vector clocks.
 
 #include <algorithm>
 #include <vector>

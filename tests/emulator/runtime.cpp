@@ -1,7 +1,7 @@
 // Runs a launch: one thread block at a time, each thread as a fiber. device.h and ordering.h
 // precede this text.
 //
-// A warp runs as far as it can, to the next barrier or signal, before another starts. Its lanes take turns
+// A warp runs as far as it can, to the next barrier or mbarrier, before another starts. Its lanes take turns
 // from one shuffle or mma to the next. Python holds its lock during every call, so the state here
 // can be global.
 
@@ -38,7 +38,7 @@ namespace {
 constexpr int MOST_THREADS = 1024, WIDEST_WARP = 64, WORD = 4, NOBODY = -1, SEVERAL = -2;
 constexpr Size STACK_BYTES = 128 << 10, MOST_SHARED_BYTES = 256 << 10;
 
-enum class Stop { exit, barrier, exchange, signal };
+enum class Stop { exit, barrier, exchange, mbarrier };
 
 struct Copy {
   char* to;
@@ -70,14 +70,14 @@ struct Word {
   bool awaits_copy = false;
 };
 
-// A bulk copy spoils its destination when it starts, and lands only when its round is awaited. Each
+// A bulk copy spoils its destination when it starts, and lands only when its phase is awaited. Each
 // warp runs ahead as far as it may, so memory that is reused or read too early gives a wrong result.
-struct SignalState {
-  int count, raised;
+struct MbarrierState {
+  int count, arrived;
   long missing_bytes;
-  unsigned rounds;
+  unsigned phases;
   std::vector<Copy> copies;
-  Clock gathering, released;  // by the round under way, and by those before
+  Clock gathering, released;  // by the phase under way, and by those before
 };
 
 // What a lane gives to the others of its warp.
@@ -93,9 +93,9 @@ Thread threads[MOST_THREADS];
 alignas(64) char stacks[MOST_THREADS][STACK_BYTES];
 alignas(16) char shared[MOST_SHARED_BYTES];
 std::vector<Word> words;
-std::map<const Signal*, SignalState> signals;
-Ordering ordering;  // in place of `Word::reader` and `writer`, once there are signals
-long raises;
+std::map<const Mbarrier*, MbarrierState> mbarriers;
+Ordering ordering;  // in place of `Word::reader` and `writer`, once there are mbarriers
+long arrivals;
 Offer offered[WIDEST_WARP], received[WIDEST_WARP];
 jmp_buf scheduler, failure;
 char message[256];
@@ -135,7 +135,7 @@ void check_shared(Size offset, Size bytes, bool writes) {
     Word& word = words[at / WORD];
     const auto is_other = [&](int thread) { return thread != NOBODY && thread != me; };
     if (word.awaits_copy) fail("a %s at shared byte %zu, whose copy was not awaited", verb, at);
-    if (signals.empty() ? is_other(word.writer) || (writes && is_other(word.reader))
+    if (mbarriers.empty() ? is_other(word.writer) || (writes && is_other(word.reader))
                         : !ordering.admit(me, at / WORD, writes))
       fail("a %s at shared byte %zu is in a race with another thread", verb, at);
     if (writes)
@@ -222,22 +222,22 @@ void run_block() {
     threads[index].copies.clear();
     threads[index].adds = {};
   }
-  signals.clear();
+  mbarriers.clear();
   do {
     arrange(warp_order, (launch.threads + launch.warp - 1) / launch.warp);
     while (!warp_order.empty()) {
-      const long raises_before = raises;
+      const long arrivals_before = arrivals;
       std::vector<int>::iterator waiting = warp_order.begin();
       for (int warp : warp_order) {
         run_warp(warp * launch.warp);
-        if (threads[warp * launch.warp].stop == Stop::signal) *waiting++ = warp;
+        if (threads[warp * launch.warp].stop == Stop::mbarrier) *waiting++ = warp;
       }
-      if (waiting == warp_order.end() && raises == raises_before) fail("deadlock at a signal");
+      if (waiting == warp_order.end() && arrivals == arrivals_before) fail("deadlock at an mbarrier");
       warp_order.erase(waiting, warp_order.end());
     }
     check_together(0, launch.threads, "deadlock at a barrier");
     for (Word& word : words) word.reader = word.writer = NOBODY;
-    if (!signals.empty()) ordering.restart(launch.threads, words.size());
+    if (!mbarriers.empty()) ordering.restart(launch.threads, words.size());
   } while (threads[0].stop == Stop::barrier);
 }
 
@@ -304,26 +304,10 @@ void start_adds(void* to, const void* from, int count, int real_bytes) {
   mark_copy({source, nullptr, bytes}, true);
 }
 
-void start_signal(Signal& signal, int count) {
-  check_access(&signal, sizeof signal, sizeof signal, true);
-  if (signals.empty()) ordering = {}, ordering.restart(launch.threads, words.size());
-  signals[&signal] = {count};
-}
-
-void await_signal(Signal& signal, unsigned round) {
-  SignalState& state = signals.at(&signal);
-  const auto has_ended = [&] { return state.rounds > round; };
-  // The lanes decide together, since one of them may raise the signal as soon as it goes on.
-  while (lanes_where(!has_ended())) pause(Stop::signal, __builtin_return_address(0));
-  if (state.rounds > round + 1) fail("a signal has gone past round %u, which is awaited", round);
-  ordering.acquire(threadIdx.x, state.released);
-  const auto later = std::find_if(state.copies.begin(), state.copies.end(),
-                                  [&](const Copy& copy) { return copy.group > round; });
-  for (auto copy = state.copies.begin(); copy != later; ++copy) {
-    mark_copy(*copy, false);
-    memcpy(copy->to, copy->from, copy->bytes);
-  }
-  state.copies.erase(state.copies.begin(), later);
+void mbarrier_init(Mbarrier& mbarrier, int count) {
+  check_access(&mbarrier, sizeof mbarrier, sizeof mbarrier, true);
+  if (mbarriers.empty()) ordering = {}, ordering.restart(launch.threads, words.size());
+  mbarriers[&mbarrier] = {count};
 }
 
 void note_evict_first(const void* from) { evicted_first.insert(reinterpret_cast<uintptr_t>(from)); }
@@ -369,30 +353,46 @@ int shuffle(int x, int from_lane) {
   return received[from_lane & (launch.warp - 1)].x;
 }
 
-Lanes lanes_where(bool x) {
+unsigned lanes_where(bool x) {
   exchange({0, 0, 0, x}, __builtin_return_address(0));
-  Lanes lanes = 0;
-  for (int lane = 0; lane < launch.warp; ++lane) lanes |= Lanes(received[lane].x) << lane;
+  unsigned lanes = 0;
+  for (int lane = 0; lane < launch.warp; ++lane) lanes |= unsigned(received[lane].x) << lane;
   return lanes;
 }
 
-void raise_after_copies(Signal& signal, int bytes) {
-  SignalState& state = signals.at(&signal);
-  ++raises, state.missing_bytes += bytes;
-  ordering.release(threadIdx.x, state.gathering);
-  if (++state.raised < state.count) return;
-  if (state.missing_bytes) fail("a signal's copies are %ld bytes short", state.missing_bytes);
-  state.raised = 0, ++state.rounds, state.released = state.gathering;
+void mbarrier_wait(Mbarrier& mbarrier, unsigned phase) {
+  MbarrierState& state = mbarriers.at(&mbarrier);
+  const auto has_ended = [&] { return state.phases > phase; };
+  // The lanes decide together, since one of them may arrive at it as soon as it goes on.
+  while (lanes_where(!has_ended())) pause(Stop::mbarrier, __builtin_return_address(0));
+  if (state.phases > phase + 1) fail("an mbarrier has gone past phase %u, which is awaited", phase);
+  ordering.acquire(threadIdx.x, state.released);
+  const auto later = std::find_if(state.copies.begin(), state.copies.end(),
+                                  [&](const Copy& copy) { return copy.group > phase; });
+  for (auto copy = state.copies.begin(); copy != later; ++copy) {
+    mark_copy(*copy, false);
+    memcpy(copy->to, copy->from, copy->bytes);
+  }
+  state.copies.erase(state.copies.begin(), later);
 }
 
-void copy_bulk(void* to, const void* from, int bytes, Signal& signal) {
+void mbarrier_arrive_and_expect(Mbarrier& mbarrier, int bytes) {
+  MbarrierState& state = mbarriers.at(&mbarrier);
+  ++arrivals, state.missing_bytes += bytes;
+  ordering.release(threadIdx.x, state.gathering);
+  if (++state.arrived < state.count) return;
+  if (state.missing_bytes) fail("an mbarrier's copies are %ld bytes short", state.missing_bytes);
+  state.arrived = 0, ++state.phases, state.released = state.gathering;
+}
+
+void tma_load(void* to, const void* from, int bytes, Mbarrier& mbarrier) {
   if (!bytes || (uintptr_t(to) | bytes) % 16) fail("a bulk copy of %d bytes is misaligned", bytes);
   check_access(from, bytes, 16, false);
   check_shared(offset_in(shared, to), bytes, true);
   memset(to, 0xff, bytes);
-  SignalState& state = signals.at(&signal);
+  MbarrierState& state = mbarriers.at(&mbarrier);
   state.missing_bytes -= bytes;
-  state.copies.push_back({static_cast<char*>(to), from, bytes, state.rounds});
+  state.copies.push_back({static_cast<char*>(to), from, bytes, state.phases});
   mark_copy(state.copies.back(), true);
 }
 
@@ -402,7 +402,7 @@ void add_all(const Adds& adds) {
     static_cast<Real*>(adds.to)[i] += reinterpret_cast<const Real*>(adds.from)[i];
 }
 
-void await_adds() {
+void wait_adds() {
   Adds& adds = threads[threadIdx.x].adds;
   adds.real_bytes == sizeof(float) ? add_all<float>(adds) : add_all<double>(adds);
   for (int at = 0; at < adds.count * adds.real_bytes; at += WORD)
@@ -417,7 +417,7 @@ void sync_block() { pause(Stop::barrier, __builtin_return_address(0)); }
 
 void sync_team() {
   const int end = threadIdx.x + 1;  // A warp's last lane arrives last.
-  if (!signals.empty() && end % launch.warp == 0) ordering.synchronize(end - launch.warp, end);
+  if (!mbarriers.empty() && end % launch.warp == 0) ordering.synchronize(end - launch.warp, end);
   exchange({}, __builtin_return_address(0));
 }
 

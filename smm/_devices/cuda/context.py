@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from pycuda import driver
 
-from smm._core.arrays import Operand
+from smm._core.arrays import Array
 from smm._core.errors import DeviceError, SmmError, SmmMemoryError, SmmValueError
 from smm._devices.cuda import libcuda
 
@@ -24,13 +24,13 @@ class Context:
         self._placed: dict[int, int] = {}
         """The identity of the array that was last found here at each pointer."""
 
-    def check_placement(self, operands: Iterable[Operand]) -> None:
+    def check_placement(self, operands: Iterable[Array]) -> None:
         """Refuse memory that this context's kernels cannot use, or cannot be ordered with."""
         for each in operands:
-            if each.ordinal != self.ordinal and self._placed.get(each.pointer) != id(each.array):
+            if each.ordinal != self.ordinal and self._placed.get(each.pointer) != id(each.owner):
                 self._check_new(each)
 
-    def _check_new(self, operand: Operand) -> None:
+    def _check_new(self, operand: Array) -> None:
         ordinal, context = operand.ordinal, None
         if ordinal is None:
             if not operand.nbytes:
@@ -48,7 +48,7 @@ class Context:
             )
         if len(self._placed) >= _MOST_PLACED:
             self._placed.clear()
-        self._placed[operand.pointer] = id(operand.array)
+        self._placed[operand.pointer] = id(operand.owner)
 
     @contextmanager
     def current(self) -> Iterator[None]:

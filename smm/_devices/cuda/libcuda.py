@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
+from smm._codegen.source import Source
 from smm._core.errors import DeviceError
 
 _library = ctypes.CDLL("libcuda.so.1")
@@ -13,7 +14,7 @@ _quick_library = ctypes.PyDLL("libcuda.so.1")  # Keeps Python's lock, for calls 
 _NOT_READY = 600
 _POINTER_CONTEXT, _POINTER_MEMORY_TYPE, _POINTER_DEVICE_ORDINAL = 1, 2, 9
 _POINTER_ATTRIBUTES = (c_int * 3)(_POINTER_CONTEXT, _POINTER_MEMORY_TYPE, _POINTER_DEVICE_ORDINAL)
-_EVENT_DISABLE_TIMING = 2
+_EVENT_DISABLE_TIMING, _MOST_DYNAMIC_SHARED_BYTES = 2, 8
 
 RELAXED_CAPTURE = 2
 FAULT_REMEDY = "after a fault in any kernel, CUDA works again only in a new process"
@@ -54,6 +55,12 @@ wait_event = _function("cuStreamWaitEvent", c_void_p, c_void_p, c_uint)
 _is_capturing = _function("cuStreamIsCapturing", c_void_p, c_void_p)
 _exchange_capture_mode = _function("cuThreadExchangeStreamCaptureMode", c_void_p)
 _pointer_attributes = _function("cuPointerGetAttributes", c_uint, c_void_p, c_void_p, c_void_p)
+_load_module = _function("cuModuleLoadData", c_void_p, c_char_p)
+_get_function = _function("cuModuleGetFunction", c_void_p, c_void_p, c_char_p)
+_set_attribute = _function("cuFuncSetAttribute", c_void_p, c_int, c_int)
+_occupancy = _function(
+    "cuOccupancyMaxActiveBlocksPerMultiprocessor", c_void_p, c_void_p, c_int, c_size_t
+)
 _current_context = _quick_library.cuCtxGetCurrent
 
 
@@ -102,3 +109,13 @@ def place_of(pointer: int) -> tuple[int | None, int | None]:
     places = (c_void_p * 3)(*map(ctypes.addressof, values))
     _pointer_attributes(3, _POINTER_ATTRIBUTES, places, pointer)
     return ordinal.value if memory_type.value else None, context.value
+
+
+def occupancy(binary: bytes, source: Source) -> int:
+    """Return a kernel's thread blocks on one multiprocessor. PyCUDA hides its own handle of it."""
+    module, function, blocks = c_void_p(), c_void_p(), c_int()
+    _load_module(byref(module), binary)
+    _get_function(byref(function), module, source.name.encode())
+    _set_attribute(function, _MOST_DYNAMIC_SHARED_BYTES, source.shared_bytes)
+    _occupancy(byref(blocks), function, source.threads, source.shared_bytes)
+    return blocks.value

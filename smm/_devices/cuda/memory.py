@@ -13,7 +13,7 @@ from pycuda import driver, tools
 
 from smm._devices.cuda import libcuda
 from smm._devices.cuda.streams import Streams
-from smm._devices.gpu import IDLE_ORDERED_SHARE, MOST_IDLE_BYTES
+from smm._devices.gpu import IDLE_SHARE, MOST_IDLE_BYTES
 
 # The driver's own allocations wait for the whole device, so small ones come from a pool.
 _LARGEST_POOLED = 16 * 2**20
@@ -31,13 +31,13 @@ class Buffer:
 
 
 class Memory:
-    """One GPU's allocator. Its context must be current."""
+    """One GPU's allocator."""
 
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
         self._pool = tools.DeviceMemoryPool()
         self._ordered_pool = tools.DeviceMemoryPool()
-        self._most_ordered = streams.context.device.total_memory() // IDLE_ORDERED_SHARE
+        self._most_ordered = streams.context.device.total_memory() // IDLE_SHARE
         self._dropped_ordered: deque[Any] = deque()
         self._dropped: deque[Any] = deque()
         self._waiting: deque[tuple[Any, list[Any]]] = deque()
@@ -52,7 +52,7 @@ class Memory:
 
     def _insist(self, allocate: Callable[[int], Any], nbytes: int) -> Any:
         """If the device is full, free all that can be freed, and try again."""
-        with self._streams.lock:
+        with self._streams.context.current(), self._streams.lock:
             if self._may_wait():
                 self._reclaim()
                 with suppress(driver.MemoryError):
@@ -78,7 +78,7 @@ class Memory:
 
     def _may_wait(self) -> bool:
         """The capture of a graph allows no waiting, and often no use of the default stream."""
-        return not self._streams.is_capturing and libcuda.may_use_default_stream()
+        return not self._streams.thread.is_capturing and libcuda.may_use_default_stream()
 
     def _reclaim(self) -> None:
         """Free the dropped buffers that the default stream has passed."""

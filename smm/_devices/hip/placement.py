@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from smm._core.arrays import Operand
+from smm._core.arrays import Array
 from smm._core.errors import SmmValueError
 from smm._devices.hip.runtime import ask, check_process, hip
 
 _TYPES = hip.hipMemoryType
 
 
-def knows(operand: Operand) -> bool:
+def knows(operand: Array) -> bool:
     """Tell whether an array lies in memory that HIP has allocated."""
     return bool(operand.pointer) and _place_of(operand).type != _TYPES.hipMemoryTypeUnregistered
 
 
-def ordinal_of(operand: Operand) -> int:
+def ordinal_of(operand: Array) -> int:
     """Return the GPU that holds an array, and refuse memory that the kernels cannot use."""
     if not operand.nbytes and not knows(operand):
         return operand.ordinal or 0
@@ -34,7 +34,7 @@ def ordinal_of(operand: Operand) -> int:
     return int(place.device)
 
 
-def _place_of(operand: Operand) -> Any:
+def _place_of(operand: Array) -> Any:
     check_process()
     nowhere = hip.hipPointerAttribute_t()
     return ask("hipPointerGetAttributes", nowhere, operand.pointer) if operand.pointer else nowhere

@@ -2,9 +2,6 @@
 
 import functools
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Self
 
 import hip as bindings
@@ -84,26 +81,6 @@ def _first_process() -> int:
 def check_process() -> None:
     if os.getpid() != _first_process():
         raise DeviceError(fork_message("HIP"))
-
-
-class Device:
-    """One GPU, which threads use in turn."""
-
-    def __init__(self, ordinal: int) -> None:
-        self.ordinal = ordinal
-        self._lock = threading.RLock()
-
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Make this the thread's GPU inside a `with` block."""
-        check_process()
-        with self._lock:
-            before = call("hipGetDevice")
-            call("hipSetDevice", self.ordinal)
-            try:
-                yield
-            finally:
-                call("hipSetDevice", before)
 
 
 class Event:

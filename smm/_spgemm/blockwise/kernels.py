@@ -5,35 +5,19 @@ few ranges of sizes, so that the number of kernels stays small.
 """
 
 import functools
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from smm._codegen.engines import Engine, WarpTile, usable_engines
-from smm._codegen.rendering import Source, render
+from smm._codegen.fitted import LatencyHiding
+from smm._codegen.rendering import digest, render
+from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.integers import ceil_div, split_evenly
 from smm._core.limits import MAX_DIMENSION
-from smm._stacks.kernels.gpu import real_type
-from smm._stacks.problem import make_problem
-
-
-class Pace(NamedTuple):
-    """How a GPU kernel hides its waits for memory."""
-
-    warps: int
-    """In a thread block."""
-    span: int
-    """The most tasks that one warp takes. It fetches the next one's products ahead."""
-    loading_registers: int
-    """For the fragments of the products that a warp loads at once."""
-
-
-# Small tasks are too short to be worth a warp each. Large ones would only drift apart in a long
-# span, and so lose the operands that they share in the cache.
-_PACES = {128: Pace(4, 8, 28), 400: Pace(4, 1, 40), 2 * MAX_DIMENSION**2: Pace(2, 1, 72)}
-"""By the most elements in the two blocks of a product."""
 
 _MOST_EXACT_SIZES = 6
 _LARGEST_TILE = 32
@@ -82,59 +66,49 @@ class Variant:
 class BlockKernel:
     """The GPU kernel for one class of block rows."""
 
-    dtype: str
-    is_complex: bool
-    stored_type: str
-    summed_type: str
-    primitives: tuple[str, ...]
-    pace: Pace
+    hiding: LatencyHiding
     rows: Sizes
     depths: Sizes
     variants: tuple[Variant, ...]
 
-    def tiles(self, m: int, n: int) -> int:
-        """Return how many tiles cover a block."""
+    def warp_tiles(self, m: int, n: int) -> int:
+        """Return how many warp tiles cover a block."""
         tile = next(variant.tile for variant in self.variants if n <= variant.columns.most)
         return ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
 
 
 @functools.lru_cache(maxsize=256)
 def gpu_block_kernel(
-    target: Target, dtype: str, rows: Sizes, columns: tuple[Sizes, ...], depths: Sizes
+    target: Target, dtype: np.dtype[Any], rows: Sizes, columns: tuple[Sizes, ...], depths: Sizes
 ) -> tuple[BlockKernel, Source]:
-    problem = make_problem((1, 1, 1), dtype)
-    engine = usable_engines(problem, target)[0]
+    engine = usable_engines(dtype, target)[0]
     elements = (rows.most + columns[-1].most) * depths.most
-    pace = next(pace for most, pace in _PACES.items() if elements <= most)
-    kernel = BlockKernel(
-        dtype=dtype,
-        is_complex=problem.is_complex,
-        stored_type=real_type(problem.is_double),
-        summed_type=real_type(engine.is_double),
-        primitives=("shuffle", "loads", engine.name, *["pairs"] * problem.is_complex),
-        pace=pace,
-        rows=rows,
-        depths=depths,
-        variants=tuple(_variant(engine, pace, rows, each, depths) for each in columns),
-    )
-    digest = hashlib.sha256(repr(kernel).encode()).hexdigest()[:6]
-    return kernel, render("blocks", f"smm_blocks_{digest}", target, kernel=kernel)
+    hiding = next(each for each in target.fitted.latency_hiding if elements <= each.most_elements)
+    variants = tuple(_variant(engine, hiding, rows, each, depths) for each in columns)
+    kernel = BlockKernel(hiding, rows, depths, variants)
+    return kernel, render(
+        "spgemm/blockwise/gpu", f"smm_spgemm_blockwise_{dtype}_rows{rows.most}_{digest(kernel)}",
+        target, dtype=dtype, summed=engine.summed, threads=hiding.warps * target.warp,
+        kernel=kernel, engine=engine,
+    )  # fmt: skip
 
 
-def largest_tile(engine: Engine) -> tuple[int, int]:
+def largest_warp_tile(engine: Engine) -> tuple[int, int]:
     """Return the most rows and columns of a block that one warp sums at once."""
     return _LARGEST_TILE, _LARGEST_TILE // 2 if engine.value_bytes == 16 else _LARGEST_TILE
 
 
-def _variant(engine: Engine, pace: Pace, rows: Sizes, columns: Sizes, depths: Sizes) -> Variant:
-    tallest, widest = largest_tile(engine)
+def _variant(
+    engine: Engine, hiding: LatencyHiding, rows: Sizes, columns: Sizes, depths: Sizes
+) -> Variant:
+    tallest, widest = largest_warp_tile(engine)
     down, row_fragments = split_evenly(ceil_div(rows.most, engine.rows), tallest // engine.rows)
     across, column_fragments = split_evenly(
         ceil_div(columns.most, engine.columns), widest // engine.columns
     )
     tile = WarpTile(engine, row_fragments, column_fragments)
-    at_once = max(1, pace.loading_registers // tile.step_registers)
-    panels, steps = split_evenly(ceil_div(depths.most, engine.step), at_once)
+    at_once = max(1, hiding.loading_registers // tile.step_registers)
+    k_tiles, steps = split_evenly(ceil_div(depths.most, engine.step), at_once)
     # Of several tiles, the last may be nearly empty.
     whole_rows, whole_columns = rows.least * (down == 1), columns.least * (across == 1)
     adjacent = tile.adjacent_columns
@@ -144,23 +118,20 @@ def _variant(engine: Engine, pace: Pace, rows: Sizes, columns: Sizes, depths: Si
         is_one_tile=down == across == 1,
         whole_row_fragments=whole_rows // engine.rows,
         whole_column_fragments=whole_columns // (adjacent * engine.columns) * adjacent,
-        batch=1 if panels > 1 else min(_MOST_BATCH, at_once // steps),
+        batch=1 if k_tiles > 1 else min(_MOST_BATCH, at_once // steps),
         steps=steps,
     )
 
 
 @functools.cache
-def cpu_block_source(target: Target, dtype: str) -> Source:
+def cpu_block_source(target: Target, dtype: np.dtype[Any]) -> Source:
     """Return the one CPU kernel that serves every size."""
-    problem = make_problem((1, 1, 1), dtype)
-    reals = 2 if problem.is_complex else 1
-    lanes = target.vector_bytes * reals // problem.itemsize
+    reals = 2 if dtype.kind == "c" else 1
+    lanes = target.vector_bytes * reals // dtype.itemsize
     # For each width of vector, the rows of the tallest patch that is 1, 2, ... vectors wide.
     tallest = (8, 8, 8, 6) if target.vector_registers > 16 else (8, 6, 4)
     patches = {lanes: [rows // reals for rows in tallest]}
     while (lanes := lanes // 2) >= reals:
         patches[lanes] = [rows // reals for rows in tallest[: 2 if lanes > reals else 1]]
-    real = real_type(problem.is_double)
-    return render(
-        "blocks", "smm_blocks", target, is_complex=problem.is_complex, real=real, patches=patches
-    )
+    name = f"smm_spgemm_blockwise_{dtype}"
+    return render("spgemm/blockwise/cpu", name, target, dtype=dtype, patches=patches)

@@ -1,87 +1,70 @@
-"""The product by blocks: each block of the result has one owner, which sums and stores once."""
+"""The blockwise method: each block of the result has one owner, which sums and stores once."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from smm._core.integers import ceil_div
-from smm._devices.gpu import GpuBackend
-from smm._devices.parallel import Teams, pointer_of
+from smm._devices.device import Queue
+from smm._devices.parallel import parallel_for
+from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
 from smm._spgemm.blockwise.kernels import Sizes, cpu_block_source, gpu_block_kernel, size_classes
-from smm._spgemm.blockwise.tasks import TASK_WORDS, Batch, Schedule, Share
+from smm._spgemm.blockwise.tasks import TaskBatch, TaskList
+from smm._spgemm.factors import Factors
 
-_WARPS_PER_MULTIPROCESSOR = 64
+_WAVES = 4
 
 
 class BlockwiseProduct:
-    """The compiled kernels for one schedule and dtype."""
+    """The tasks of one product, and on a GPU a kernel for each class of rows."""
 
-    def __init__(self, schedule: Schedule, dtype: np.dtype[Any]) -> None:
-        self.schedule, self._dtype, backend = schedule, dtype, schedule.result.backend
-        self._inner = schedule.factors.a.columns
-        self._kernels: dict[Sizes, Any] = {}
-        if not schedule.product_count:
-            return
-        if not isinstance(backend, GpuBackend):
-            self._source = cpu_block_source(backend.target, dtype.name)
-            return
-        columns, inner = (
-            size_classes(schedule.result.columns.distinct),
-            size_classes(self._inner.distinct),
-        )
-        depths = Sizes(inner[0].least, inner[-1].most)
-        kernels = {
-            rows: gpu_block_kernel(backend.target, dtype.name, rows, columns, depths)
-            for rows in schedule.row_classes
-        }
-        backend.compile_ahead([source for _, source in kernels.values()])
-        for rows, (kernel, source) in kernels.items():
-            self._kernels[rows] = kernel, backend.load(source, f"PPPPPP{dtype.char}iii")
+    def __init__(
+        self, queue: Queue, factors: Factors, result: Pattern, dtype: np.dtype[Any], keep: bool
+    ) -> None:
+        self._result, self._inner, device = result, factors.a.columns, queue.device
+        self._tasks = TaskList(queue, factors, result, dtype.itemsize, keep)
+        if self._tasks.length and not device.is_host:
+            columns, inner = map(size_classes, (result.columns.distinct, self._inner.distinct))
+            depths = Sizes(inner[0].least, inner[-1].most)
+            self._kernels = {
+                rows: gpu_block_kernel(device.target, dtype, rows, columns, depths)
+                for rows in self._tasks.row_classes
+            }
+            device.compile_ahead(source for _, source in self._kernels.values())
 
-    def __call__(self, a: Values, b: Values, alpha: complex) -> Values:
-        pattern = self.schedule.result
-        if not self.schedule.product_count:
-            return Values.zeros(pattern, self._dtype)
-        c = Values.empty(pattern, self._dtype)
-        if self._kernels:
-            a = a.moved(a.pattern, a.pattern.offsets, transposes=True)
-        for batch in self.schedule.batches():
-            if self._kernels:
-                for share in batch.shares:
-                    self._launch(batch, share, a, b, c, alpha)
-            else:
-                self._run_on_threads(batch, a, b, c, alpha)
-            del batch  # Before the next one is built.
+    def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
+        if not self._tasks.length:
+            return Values.zeros(queue, self._result, a.dtype)
+        c, start = Values.empty(queue, self._result, a.dtype), self._start_on_cpu
+        if not queue.device.is_host:
+            a, start = a.moved(queue, a.pattern, a.pattern.offsets, transposes=True), self._start
+        for batch in self._tasks.batches(queue):
+            start(
+                queue, batch, pairs=batch.pairs, depths=batch.depths, a=a.data, b=b.data, c=c.data,
+                alpha=alpha,
+            )  # fmt: skip
+            del batch
         return c
 
-    def _run_on_threads(
-        self, batch: Batch, a: Values, b: Values, c: Values, alpha: complex
-    ) -> None:
-        depth = self._inner.distinct[-1]
-        work = batch.product_count * depth * c.pattern.elements // len(c.pattern) // 8
-        Teams(c.pattern.backend, len(batch.tasks), work).run_source(
-            self._source, batch.tasks, batch.products, batch.depths, depth, a.data, b.data, c.data,
-            float(alpha.real), float(alpha.imag),
-        )  # fmt: skip
+    def _start_on_cpu(self, queue: Queue, batch: TaskBatch, **given: Any) -> None:
+        depth, result = self._inner.distinct[-1], self._result
+        work = batch.pairs.shape[0] * depth * result.elements // len(result) // 8
+        kernel = partial(cpu_block_source, dtype=given["c"].dtype)
+        parallel_for(
+            queue, kernel, batch.tasks.shape[0], work, task_list=batch.tasks, depth=depth, **given
+        )
 
-    def _launch(
-        self, batch: Batch, share: Share, a: Values, b: Values, c: Values, alpha: complex
-    ) -> None:
-        backend, columns = c.pattern.backend, c.pattern.columns
-        assert isinstance(backend, GpuBackend)
-        kernel, function = self._kernels[share.rows]
-        warps = backend.multiprocessors * _WARPS_PER_MULTIPROCESSOR
-        # Few large blocks are shared by several warps; among many, one warp takes all its tiles.
-        tiles = kernel.tiles(share.tallest, columns.distinct[-1])
-        parts = min(tiles, ceil_div(4 * warps, share.tasks))
-        span = min(kernel.pace.span, ceil_div(share.tasks, 4 * warps))
-        blocks = ceil_div(share.tasks, kernel.pace.warps * span) * parts
-        arrays = map(pointer_of, (batch.products, batch.depths, a.data, b.data, c.data))
-        factor = complex(alpha) if self._dtype.kind == "c" else float(alpha.real)
-        with backend.queue(None) as queue:
+    def _start(self, queue: Queue, batch: TaskBatch, **given: Any) -> None:
+        warps = _WAVES * queue.device.resident_warps
+        for rows, tallest, tasks in batch.shares:
+            (kernel, source), count = self._kernels[rows], tasks.shape[0]
+            # Few large blocks are shared by several warps; among many, one warp takes a whole one.
+            warp_tiles = kernel.warp_tiles(tallest, self._result.columns.distinct[-1])
+            parts = min(warp_tiles, ceil_div(warps, count))
+            span = min(kernel.hiding.span, ceil_div(count, warps))
+            grid = ceil_div(count, kernel.hiding.warps * span) * parts
             queue.launch(
-                function, blocks, kernel.pace.warps * backend.target.warp, 0,
-                batch.tasks.pointer + share.first * 8 * TASK_WORDS, *arrays, factor,
-                share.tasks, span, parts,
-            )  # fmt: skip
+                source, grid, tasks=tasks, task_count=count, span=span, parts=parts, **given
+            )

@@ -1,32 +1,32 @@
-"""The products of A @ B, listed for each block of the result, in the order to compute them.
+"""A task for each block of A @ B, with the pairs of blocks that it sums, in the order to run them.
 
-Block rows go by class of size, and within that by locality. They are cut into *batches*, whose
-products fit in memory, and into *groups*, whose blocks of A fit in the cache.
+Block rows go by class of size, and within that by locality. They are split into *batches*, whose
+pairs fit in memory, and into *groups*, whose blocks of A fit in the cache.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from smm._core.arrays import Array
 from smm._core.errors import SmmValueError
 from smm._core.integers import ceil_div, starts_of
 from smm._core.limits import MAX_INDEX
-from smm._devices.parallel import Teams
+from smm._devices.device import Queue
+from smm._devices.parallel import parallel_for, team_kernel
+from smm._sparse.ordering import ROWS, locality_order
 from smm._sparse.pattern import Pattern
-from smm._sparse.symbolic import Factors
+from smm._spgemm.batches import BatchedLists, group_rows
 from smm._spgemm.blockwise.kernels import Sizes, size_classes
+from smm._spgemm.factors import Factors
 
 TASK_WORDS = 3
-"""The 64-bit words of `struct Task` in the templates."""
+"""The 64-bit words of a `Task` in the templates."""
 
-GPU_CACHE_BYTES, CPU_CACHE_BYTES = 16 * 2**20, 2**19
-"""For one group's blocks of A."""
 MOST_GROUP_ROWS = 32
-GPU_BATCH_PRODUCTS, CPU_BATCH_PRODUCTS, KEPT_PRODUCTS = 2**26, 2**23, 2**28
+KEPT_PAIRS = 2**28
 
 
 class Share(NamedTuple):
@@ -34,107 +34,79 @@ class Share(NamedTuple):
 
     rows: Sizes
     tallest: int
-    first: int
-    tasks: int
+    tasks: Array
 
 
-@dataclass(frozen=True)
-class Batch:
-    """On the device: `struct Task`, `struct Product`, and each product's k if that varies."""
-
-    tasks: Any
-    products: Any
-    depths: Any
+class TaskBatch(NamedTuple):
+    tasks: Array
+    pairs: Array
+    depths: Array | None
+    """Each pair's k, if that varies."""
     shares: list[Share]
-    product_count: int
 
 
-class Schedule:
-    """With `keep`, the lists are made once if they are not too long; else anew for each use."""
+class TaskList(BatchedLists[TaskBatch]):
+    """With `keep`, the batches are made once if they are not too long; else anew for each use."""
 
-    def __init__(self, factors: Factors, result: Pattern, itemsize: int, *, keep: bool) -> None:
-        self.factors, self.result, backend = factors, result, result.backend
-        self._counts = backend.ordered((len(result),), np.int32)
-        row_products = backend.ordered((len(result.rows),), np.int64)
-        self._run(len(result.rows), factors.rough_products, row_products, lists=False)
+    def __init__(
+        self, queue: Queue, factors: Factors, result: Pattern, itemsize: int, keep: bool
+    ) -> None:
+        self._factors, self._result, device = factors, result, queue.device
+        self._counts = queue.empty(len(result), np.int32)
+        row_pairs = queue.empty(len(result.rows), np.int64)
+        self._run(
+            queue, "count_pairs", len(result.rows), factors.rough_products, row_pairs=row_pairs
+        )
 
         # The host finds the order while the device counts.
         self.row_classes = size_classes(result.rows.distinct)
-        classes = np.searchsorted([each.most for each in self.row_classes], result.rows.sizes)
-        order = factors.a.rows_by_locality()
+        classes = np.searchsorted([each.most for each in self.row_classes], result.rows.host_sizes)
+        order = locality_order(factors.a, ROWS)
         self._rows = order[np.argsort(classes[order], kind="stable")]
         self._classes = classes[self._rows]
-        cache_bytes = CPU_CACHE_BYTES if backend.is_host else GPU_CACHE_BYTES
         row_bytes = factors.a.elements * itemsize // factors.a.filled_rows
-        self._group = min(max(cache_bytes // max(row_bytes, 1), 1), MOST_GROUP_ROWS)
+        self._group = min(group_rows(device, row_bytes), MOST_GROUP_ROWS)
 
-        self._product_starts = starts_of(backend.download(row_products)[self._rows])
-        self.product_count = int(self._product_starts[-1])
-        self._kept = None
-        if keep and self.product_count <= KEPT_PRODUCTS:
-            self._kept = list(self._make_batches(KEPT_PRODUCTS))
-
-    def batches(self) -> Iterator[Batch]:
-        most = CPU_BATCH_PRODUCTS if self.result.backend.is_host else GPU_BATCH_PRODUCTS
-        return self._make_batches(most) if self._kept is None else iter(self._kept)
-
-    def _make_batches(self, most: int) -> Iterator[Batch]:
-        starts, first = self._product_starts, 0
-        if np.diff(starts).max(initial=0) > MAX_INDEX:
+        counts = queue.download(row_pairs)[self._rows, None]
+        if counts.max(initial=0) > MAX_INDEX:
             raise SmmValueError(f"a block row has more than {MAX_INDEX:,} products; filter A and B")
-        cursors = self.result.backend.ordered((len(self.result),), np.int32)
-        while first < len(self._rows):
-            end = max(first + 1, int(np.searchsorted(starts, starts[first] + most, "right")) - 1)
-            yield self._make_batch(first, end, cursors)
-            first = end
+        super().__init__(queue, counts, device.target.fitted.batch_products, KEPT_PAIRS * keep)
 
-    def _make_batch(self, first: int, end: int, cursors: Any) -> Batch:
-        """`cursors` is scratch, with a word for each block of the result. All batches share it."""
-        result, inner, backend = self.result, self.factors.a.columns, self.result.backend
+    def write(self, queue: Queue, first: int, end: int, bounds: NDArray[np.int32]) -> TaskBatch:
+        result, pairs = self._result, int(bounds[-1])
         rows, classes = self._rows[first:end], self._classes[first:end]
-        task_starts = starts_of(np.diff(result.host_indptr)[rows])
-        product_starts = self._product_starts[first : end + 1] - self._product_starts[first]
-        bounds = np.searchsorted(classes, np.arange(len(self.row_classes) + 1))
-        group_firsts, group_ends = _groups(bounds[classes], bounds[classes + 1], self._group)
-        per_row = rows, group_firsts, group_ends, task_starts[group_firsts], product_starts[:-1]
-        table = backend.upload(np.array(per_row, np.int32))
+        row_tasks = starts_of(np.diff(result.host_indptr)[rows])
+        edges = np.searchsorted(classes, np.arange(len(self.row_classes) + 1))
+        group_firsts = np.arange(len(rows)) - (np.arange(len(rows)) - edges[classes]) % self._group
+        group_ends = np.minimum(group_firsts + self._group, edges[classes + 1])
+        table = rows, group_firsts, group_ends, row_tasks[:-1], bounds[:-1]
 
-        count = int(product_starts[-1])
+        tasks = queue.empty((int(row_tasks[-1]), TASK_WORDS), np.int64)
         shares = [
-            Share(sizes, int(result.rows.sizes[rows[low:high]].max()), int(task_starts[low]), tasks)
-            for sizes, (low, high) in zip(self.row_classes, pairwise(bounds), strict=True)
-            if (tasks := int(task_starts[high] - task_starts[low]))
+            Share(
+                sizes,
+                int(result.rows.host_sizes[rows[low:high]].max()),
+                tasks.view(int(row_tasks[low]) * TASK_WORDS, count, TASK_WORDS),
+            )
+            for sizes, (low, high) in zip(self.row_classes, pairwise(edges), strict=True)
+            if (count := int(row_tasks[high] - row_tasks[low]))
         ]
-        batch = Batch(
-            tasks=backend.ordered((int(task_starts[-1]), TASK_WORDS), np.int64),
-            products=backend.ordered((count, 2), np.uint32),
-            depths=backend.ordered((count,), np.uint16) if len(inner.distinct) > 1 else None,
-            shares=shares,
-            product_count=count,
-        )
+        has_depths = len(self._factors.a.columns.distinct) > 1
+        depths = queue.empty(pairs, np.uint16) if has_depths else None
+        batch = TaskBatch(tasks, queue.empty((pairs, 2), np.uint32), depths, shares)
         self._run(
-            len(rows), count, result.rows.device_sizes, result.columns.device_sizes,
-            inner.device_sizes,
-            *(backend.view(table, line * len(rows), rows.shape) for line in range(len(per_row))),
-            cursors, batch.tasks, batch.products, batch.depths,
-            lists=True,
+            queue, "list_pairs", len(rows), pairs, task_list=tasks, pairs=batch.pairs,
+            rows=queue.device.upload(np.stack(table, axis=1, dtype=np.int32, casting="unsafe")),
+            depths=depths, cursors=queue.empty(tasks.shape[0], np.int32),
         )  # fmt: skip
         return batch
 
-    def _run(self, rows: int, work: int, *arguments: Any, lists: bool) -> None:
-        factors, words = self.factors, ceil_div(len(self.result.columns), 32)
-        teams = Teams(self.result.backend, rows, work, scratch_bytes=8 * words)
-        on_host = {"most_group_rows": MOST_GROUP_ROWS} if self.result.backend.is_host else {}
-        teams.run(
-            "products", np.float64, *factors.arguments, *self.result.arguments, factors.cut,
-            teams.scratch(), words, self._counts, *arguments, lists=lists, filtered=factors.cut > 0,
-            **on_host,
+    def _run(self, queue: Queue, template: str, rows: int, work: int, /, **given: Any) -> None:
+        factors, words = self._factors, ceil_div(len(self._result.columns), 32)
+        kernel = team_kernel(
+            f"spgemm/blockwise/{template}", filtered=factors.is_filtered, group=MOST_GROUP_ROWS
+        )
+        parallel_for(
+            queue, kernel, rows, work, scratch_bytes=8 * words, factors=factors, c=self._result,
+            mask_words=words, counts=self._counts, **given,
         )  # fmt: skip
-
-
-def _groups(
-    firsts: NDArray[Any], ends: NDArray[Any], size: int
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return the bounds of each row's group, given those of its class."""
-    group_firsts = firsts + (np.arange(len(firsts)) - firsts) // size * size
-    return group_firsts, np.minimum(group_firsts + size, ends)

@@ -1,48 +1,58 @@
-"""An axis laid out in an order of its blocks, and cut into equal tiles wherever the cuts fall."""
-
-from typing import Any, Self
+"""An axis in an order of its blocks, divided among CTA tiles with no regard for those blocks."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from smm._core.integers import ceil_div, starts_of
-from smm._devices.device import Backend
+from smm._devices.device import Device, Queue
+from smm._devices.parallel import team_kernel
 from smm._sparse.axis import Axis
+from smm._sparse.ordering import Order
+from smm._sparse.pattern import Pattern
+from smm._sparse.symbolic import Marker, find_pattern
 
 _PLACE = np.dtype([("rank", np.int32), ("index", np.uint16), ("size", np.uint16)])
-"""`struct Place`: a block's rank in the order, an index in that block, and the block's size."""
+"""A `Place` in the templates: a block's rank in the order, an index in it, and its size."""
 
 
-class Lineup:
-    """The places of the last tile that lie beyond the axis have the last rank, and size 0."""
+class TiledAxis:
+    """Kernels take it as the `TiledAxis` of templates/spgemm/tiled/types.j2.
 
-    def __init__(self, backend: Backend, axis: Axis, order: NDArray[np.int32], tile: int) -> None:
-        self.order, self.tile = order, tile
-        self.tiles = Axis(backend, np.ones(ceil_div(axis.extent, tile), np.int32))
-        sizes = axis.sizes[order]
-        starts = starts_of(sizes)[:-1]
-        self.host_starts = starts
+    The places of the last CTA tile that lie beyond the axis have the last rank, and size 0.
+    """
+
+    def __init__(self, device: Device, axis: Axis, order: Order, length: int) -> None:
+        self.host_order, self.length = order, length
+        self.cta_tiles = Axis(device, np.ones(ceil_div(axis.extent, length), np.int32))
+        sizes = axis.host_sizes[order]
+        self.host_starts = starts = starts_of(sizes)[:-1]
         """Where each rank starts."""
         positions = np.empty(len(axis), np.int32)
         positions[order] = starts
 
-        places = np.zeros(len(self.tiles) * tile, _PLACE)
-        places["rank"], inside = len(axis) - 1, places[: axis.extent]
+        places = np.zeros(len(self.cta_tiles) * length, _PLACE)
+        ranks, inside = places["rank"], places[: axis.extent]
+        ranks[:] = len(axis) - 1
         inside["rank"] = np.repeat(np.arange(len(axis)), sizes)
         inside["index"] = np.arange(axis.extent) - np.repeat(starts, sizes)
         inside["size"] = np.repeat(sizes, sizes)
-        self.most_blocks = (
-            int((places["rank"][tile - 1 :: tile] - places["rank"][::tile]).max()) + 1
-        )
-        """That reach into one tile."""
-        self.places = backend.upload(places.view(np.int64))
-        self.arguments: tuple[Any, ...] = *map(backend.upload, (order, positions)), self.places
+        self.most_blocks = int((ranks[length - 1 :: length] - ranks[::length]).max()) + 1
+        """That reach into one CTA tile."""
+        self.order, self.positions, self.places = map(device.upload, (order, positions, places))
 
-    @classmethod
-    def of(cls, backend: Backend, axis: Axis, order: NDArray[np.int32], tile: int) -> Self:
-        """Return the lineup that the axis has kept, or a new one."""
-        kept = (each for each in list(axis.lineups) if each.order is order and each.tile == tile)
-        lineup: Self | None = next(kept, None)
-        if lineup is None:
-            axis.lineups.append(lineup := cls(backend, axis, order, tile))
-        return lineup
+    def ranks_in(self, cta_tiles: range) -> range:
+        bounds = cta_tiles.start * self.length + 1, cta_tiles.stop * self.length
+        after_first, end = np.searchsorted(self.host_starts, bounds).tolist()
+        return range(after_first - 1, end)
+
+
+def tiled_pattern(
+    queue: Queue, pattern: Pattern, rows: TiledAxis | None, columns: TiledAxis | None
+) -> Pattern:
+    """Return the CTA tiles that a pattern's blocks reach into. An axis of None keeps its blocks."""
+    arguments = {"pattern": pattern, "rows": rows, "columns": columns}
+    marker = Marker(team_kernel("spgemm/tiled/mark_tiles"), arguments, len(pattern))
+    if rows:
+        marker = marker._replace(items_for=rows.ranks_in)
+    down = rows.cta_tiles if rows else pattern.rows
+    across = columns.cta_tiles if columns else pattern.columns
+    return find_pattern(queue, down, across, marker, np.arange(len(down)))

@@ -1,129 +1,99 @@
-"""The GPU kernel that multiplies block matrices in equal tiles, whatever their blocks' sizes."""
+"""The numbers of the tile kernel, templates/spgemm/tiled/multiply.j2, which explains them."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
-from smm._codegen.engines import WarpTile, usable_engines
-from smm._codegen.rendering import Source, render
+import numpy as np
+
+from smm._codegen.engines import WarpTile, make_engine
+from smm._codegen.fitted import CtaShape
+from smm._codegen.rendering import digest, real_type, render
+from smm._codegen.source import Source
 from smm._codegen.targets import Target
-from smm._core.checks import BLAS_LETTERS
-from smm._stacks.kernels.gpu import real_type
-from smm._stacks.problem import make_problem
+from smm._sparse.axis import Axis
 
-ROUND = 8
-"""The values of k that a warp sums at once."""
+K_GROUP = 8
+"""The values of k that one `mma` instruction takes."""
 
-_DEEPEST_SLICE, _MOST_SHALLOW_DEPTH = 32, 12
-_PARCEL_BYTES = 48 * 1024
 _RESERVED_BYTES = 1024  # Each thread block takes this much shared memory for itself.
 
 
-class Shape(NamedTuple):
-    """A grid of warps, each of which sums a grid of units."""
+class Side(NamedTuple):
+    """How a CTA tile covers the rows of A (`operand` "a"), or the columns of B ("b")."""
 
-    warps_down: int
-    warps_across: int
-    units_down: int
-    units_across: int
-    resident: int
-    """The thread blocks on one multiprocessor."""
-    parcels: int
-    """The most in the ring. A power of two, and at most a warp's lanes."""
-
-
-# Deep blocks are bound by memory, and want a large tile. Shallow ones are bound by the latency of
-# each slice, and want many thread blocks. With more units, the code outgrows the instruction cache.
-_DEEP, _SHALLOW = Shape(4, 4, 2, 3, 1, 16), Shape(2, 2, 2, 3, 4, 8)
-_DEEP_COMPLEX, _SHALLOW_COMPLEX = Shape(4, 2, 1, 2, 2, 8), Shape(2, 2, 1, 2, 4, 8)
-
-
-class Depths(NamedTuple):
-    """What a kernel knows of the inner blocks' sizes."""
-
-    is_shallow: bool
-    skips_steps: bool
-    """Whether some size leaves half of a round empty. Skipping that takes more code."""
-
-    @classmethod
-    def of(cls, distinct: Sequence[int], mean: float) -> Self:
-        return cls(
-            mean <= _MOST_SHALLOW_DEPTH, any(-size % ROUND >= ROUND / 2 for size in distinct)
-        )
-
-
-class Cut(NamedTuple):
-    """How the rows of A (`side` "a"), or the columns of B ("b"), are cut."""
-
-    side: str
-    tile: int
+    operand: str
+    length: int
     fragment: int
-    hands: int
-    """A tile's fragments are dealt to so many warps in turn, which evens out their work."""
+    warps: int
+    """The fragments are dealt to so many warps in turn, which evens out their work."""
+
+    def __str__(self) -> str:
+        return "{}{}x{}x{}".format(*self)
 
 
 @dataclass(frozen=True)
-class TileKernel:
-    dtype: str
-    is_complex: bool
-    stored_type: str
-    primitives: tuple[str, ...]
-    shape: Shape
-    depths: Depths
-    unit: WarpTile
-    rows: Cut
-    columns: Cut
-    slice: int
-    """The most values of k in a slice. The ring holds two of the largest."""
+class TileConfig:
+    target: Target
+    shape: CtaShape
+    mma: WarpTile
+    """What one fragment of A and one of B add to."""
+    a: Side
+    b: Side
+    skips_steps: bool
+    """Whether some inner size leaves half of a k-group empty. Skipping that takes more code."""
+    k_tile: int
+    """The most values of k in a k-tile. The ring holds two of the largest."""
     ring_bytes: int
-    parcel_bytes: int
-    """The most for a parcel of several slices."""
+    stage_bytes: int
+    """The most for a stage of several k-tiles."""
     shared_bytes: int
-    threads: int
-    round: int = ROUND
 
 
-def suits_tiles(target: Target) -> bool:
-    """One warp does all the copying, which needs an engine. Padding adds arithmetic, in double."""
-    return target.has_bulk_copies and target.has_fast_float64
+def tile_config(target: Target, dtype: np.dtype[Any], inner: Axis) -> TileConfig | None:
+    """Return None unless one warp can do all the copying, and padding in double is cheap."""
+    if not (target.has_tma and target.has_fast_float64):
+        return None
+    is_shallow = inner.mean_size <= target.fitted.deepest_shallow
+    skips_steps = any(-size % K_GROUP >= K_GROUP / 2 for size in inner.distinct)
+    return _config(target, dtype, is_shallow, skips_steps)
 
 
 @functools.cache
-def tile_kernel(target: Target, dtype: str, depths: Depths) -> tuple[TileKernel, Source] | None:
-    """Return the kernel, unless the GPU has no tensor or matrix cores for the dtype."""
-    problem = make_problem((1, 1, 1), dtype)
-    engine = usable_engines(problem, target)[0]
-    if engine.name == "fma":
-        return None
-    deep, shallow = (_DEEP_COMPLEX, _SHALLOW_COMPLEX) if problem.is_complex else (_DEEP, _SHALLOW)
-    shape = shallow if depths.is_shallow else deep
-    if not suits_tiles(target):
-        shape = shallow._replace(resident=1)
+def _config(
+    target: Target, dtype: np.dtype[Any], is_shallow: bool, skips_steps: bool
+) -> TileConfig:
+    fitted, mma = target.fitted, WarpTile(make_engine("mma", dtype, target), 2, 1)
+    shape = (fitted.shallow_shapes if is_shallow else fitted.deep_shapes)[dtype.kind == "c"]
     down, across = shape.warps_down, shape.warps_across
-    unit = WarpTile(engine, 2 if engine.pairs_rows else 1, 1)
-    rows = Cut("a", down * shape.units_down * unit.rows, unit.rows, down)
-    columns = Cut("b", across * shape.units_across * unit.columns, unit.columns, across)
+    a = Side("a", down * shape.mmas_down * mma.rows, mma.rows, down)
+    b = Side("b", across * shape.mmas_across * mma.columns, mma.columns, across)
 
-    header_bytes = shape.parcels * 16 * (target.warp + down * across + 1)  # jobs and signals
+    header_bytes = shape.stages * 16 * (target.warp + down * across + 1)  # commands and mbarriers
     room = (target.shared_bytes + _RESERVED_BYTES) // shape.resident - _RESERVED_BYTES
     ring_bytes = (room - header_bytes) // 128 * 128
-    round_bytes = ROUND * (rows.tile + columns.tile) * engine.value_bytes
-    kernel = TileKernel(
-        dtype=dtype,
-        is_complex=problem.is_complex,
-        stored_type=real_type(problem.is_double),
-        primitives=("shuffle", "teams", "shared", "signals", "rounds", engine.name),
-        shape=shape,
-        depths=depths,
-        unit=unit,
-        rows=rows,
-        columns=columns,
-        slice=min(_DEEPEST_SLICE, ring_bytes // 2 // round_bytes * ROUND),
+    k_group_bytes = K_GROUP * (a.length + b.length) * mma.engine.value_bytes
+    return TileConfig(
+        target,
+        shape,
+        mma,
+        a,
+        b,
+        skips_steps,
+        k_tile=min(fitted.deepest_k_tile, ring_bytes // 2 // k_group_bytes * K_GROUP),
         ring_bytes=ring_bytes,
-        parcel_bytes=min(ring_bytes // 3, _PARCEL_BYTES),
+        stage_bytes=min(ring_bytes // 3, fitted.stage_bytes),
         shared_bytes=ring_bytes + header_bytes,
-        threads=(down * across + 1) * target.warp,
     )
-    name = f"smm_tiles_{BLAS_LETTERS[dtype]}_{rows.tile}x{columns.tile}"
-    return kernel, render("tiles", name, target, kernel=kernel)
+
+
+@functools.cache
+def tile_kernel(config: TileConfig) -> Source:
+    engine, target = config.mma.engine, config.target
+    size = f"{config.a.length}x{config.b.length}"
+    return render(
+        "spgemm/tiled/multiply", f"smm_spgemm_tiled_{engine.stored}_{size}_{digest(config)}",
+        target, dtype=engine.summed, stored=real_type(engine.stored), config=config,
+        threads=(config.a.warps * config.b.warps + 1) * target.warp,
+        shared_bytes=config.shared_bytes,
+    )  # fmt: skip

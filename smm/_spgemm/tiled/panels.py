@@ -1,89 +1,73 @@
-"""A factor of a product, cut into the strips that the tiled kernel reads.
+"""A factor of a product, as the packed panels that the tile kernel reads.
 
-A *strip* of A is one tile of rows by one block column; a strip of B is one block row by one tile
-of columns. It is stored as those of its *fragments*, of 8 or 16 rows or columns, that a block
+A *panel* of A is one CTA tile's rows by one block column; a panel of B is one block row by one CTA
+tile's columns. It is packed as those of its *fragments*, of 8 or 16 rows or columns, that a block
 reaches into. A fragment has one *line* of numbers for each k.
 """
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
+from smm._core.arrays import Array
 from smm._core.integers import starts_of
-from smm._devices.parallel import Teams
+from smm._devices.device import Queue
+from smm._devices.parallel import parallel_for, team_kernel
 from smm._sparse.pattern import Pattern
-from smm._sparse.symbolic import tile_pattern
 from smm._sparse.values import Values
-from smm._spgemm.tiled.axis import Lineup
-from smm._spgemm.tiled.kernel import Cut
+from smm._spgemm.cost import Packing
+from smm._spgemm.tiled.axis import TiledAxis, tiled_pattern
+from smm._spgemm.tiled.kernel import Side
 
 
-class Strips:
-    """The strips of a pattern as the factor on one `side`, "a" or "b"."""
+class Panels:
+    """Where a pattern's panels lie. Kernels take it as the `Panels` of spgemm/tiled/types.j2.
 
-    def __init__(self, pattern: Pattern, cut: Cut) -> None:
-        backend, self._cut, tile = pattern.backend, cut, cut.tile
-        if cut.side == "a":
-            self._outer, self._inner = pattern.rows, pattern.columns
-            self.lineup = Lineup.of(backend, pattern.rows, pattern.rows_by_locality(), tile)
-            self._grid = tile_pattern(pattern, self.lineup, None)
-            self._tiles_and_inners = self._grid.block_rows, self._grid.indices
-        else:
-            self._outer, self._inner = pattern.columns, pattern.rows
-            self.lineup = Lineup.of(backend, pattern.columns, pattern.columns_by_locality(), tile)
-            self._grid = tile_pattern(pattern, None, self.lineup)
-            self._tiles_and_inners = self._grid.indices, self._grid.block_rows
-        self._sources = None
-        strips = backend.ordered((len(self._grid),), np.int64)
-        row_lines = backend.ordered((len(self._grid.rows),), np.int64)
-        self._survey(pattern, strips, row_lines, weighs=False)
-        line_starts = starts_of(backend.download(row_lines))
-        self.lines = int(line_starts[-1])
-        self.packed_elements = self.lines * cut.fragment
-        self.per_row = len(self._grid) / self._grid.filled_rows
-        self.reach = pattern.elements / max(self._grid.elements, 1)
-        """How many of a tile's rows, or columns, a strip really has, on average."""
-        self._layout = backend.upload(line_starts), strips
-        self.arguments = self._grid.indptr, self._grid.indices, *self._layout
+    It must not refer to the pattern, which is its key in a cache.
+    """
 
-    @classmethod
-    def of(cls, pattern: Pattern, cut: Cut) -> Self:
-        """Return the strips that the pattern has kept, or new ones."""
-        strips: Self = pattern.strips.get(cut) or pattern.strips.setdefault(cut, cls(pattern, cut))
-        return strips
+    def __init__(self, queue: Queue, factor: Pattern, side: Side, axis: TiledAxis) -> None:
+        self._side, self.axis = side, axis
+        axes = (axis, None) if side.operand == "a" else (None, axis)
+        self.grid = grid = tiled_pattern(queue, factor, *axes)
+        """A block for each panel."""
+        self.headers = queue.empty(len(grid), np.int64)
+        self.line_starts: Array | None = None
+        self._sources: Array | None = None
+        row_lines = queue.empty(len(grid.rows), np.int64)
+        self._run(queue, "survey_panels", factor, len(grid.rows), row_lines=row_lines)
+        line_starts = starts_of(queue.download(row_lines))
+        self.line_starts, self.lines = queue.device.upload(line_starts), int(line_starts[-1])
+        self.packing = Packing(
+            reach=factor.elements / grid.elements,
+            elements=self.lines * side.fragment,
+            per_row=len(grid) / grid.filled_rows,
+        )
 
-    def weights(self, pattern: Pattern, norms: Any) -> Any:
-        """Return a number for each strip. Two whose product is below the cut may be skipped."""
-        weights = pattern.backend.ordered((len(self._grid),), np.float64)
-        self._survey(pattern, norms, weights, weighs=True)
+    def weights(self, queue: Queue, factor: Pattern, norms: Array | None) -> Array | None:
+        """Return a number for each panel. Two whose product is below the threshold are skipped."""
+        if norms is None:
+            return None
+        weights = queue.empty(len(self.grid), np.float64)
+        self._run(queue, "weigh_panels", factor, len(self.grid.rows), norms=norms, weights=weights)
         return weights
 
-    def pack(self, values: Values, depth: int, is_not_finite: Any) -> Any:
+    def pack(self, queue: Queue, values: Values, k_tile: int, is_not_finite: Array) -> Array:
         """Return the lines, in double precision. Set a flag on the device for an inf or a NaN."""
-        backend, wide = values.pattern.backend, np.promote_types(values.dtype, np.float64)
-        packed = backend.ordered((self.packed_elements,), wide)
-        Teams(backend, len(self._grid), self.packed_elements).run(
-            "fragments", values.dtype, values.data, self._inner.device_sizes, self.lineup.places,
-            *self._tiles_and_inners, self.lineup.most_blocks, self._sources_in(values.pattern),
-            *self._layout, packed, is_not_finite, slice=depth, cut=self._cut,
+        count, pitch = len(self.grid), self.axis.most_blocks
+        if self._sources is None:  # Only panels that are packed earn this memory.
+            sources = queue.empty((count, pitch), np.uint32)
+            self._run(queue, "find_sources", values.pattern, count, sources=sources, pitch=pitch)
+            self._sources = sources
+        packed = queue.empty(self.packing.elements, np.promote_types(values.dtype, np.float64))
+        parallel_for(
+            queue,
+            team_kernel("spgemm/tiled/pack_panels", values.dtype, side=self._side, k_tile=k_tile),
+            count, count, panels=self, sources=self._sources, pitch=pitch, data=values.data,
+            packed=packed, is_not_finite=is_not_finite,
         )  # fmt: skip
         return packed
 
-    def _sources_in(self, pattern: Pattern) -> Any:
-        """Return where each strip's blocks start. Only strips that are packed earn that memory."""
-        if self._sources is None:
-            shape = len(self._grid), self.lineup.most_blocks
-            sources = pattern.backend.ordered(shape, np.uint32)
-            Teams(pattern.backend, len(self._grid), len(pattern)).run(
-                "sources", np.float64, *pattern.arguments, *self.lineup.arguments,
-                *self._tiles_and_inners, self.lineup.most_blocks, sources, cut=self._cut,
-            )  # fmt: skip
-            self._sources = sources
-        return self._sources
-
-    def _survey(self, pattern: Pattern, *arrays: Any, weighs: bool) -> None:
-        Teams(pattern.backend, len(self._grid.rows), len(pattern)).run(
-            "strips", np.float64, *pattern.arguments, self._outer.device_sizes,
-            self._inner.device_sizes, *self.lineup.arguments, self._grid.indptr,
-            self._grid.indices, *arrays, weighs=weighs, cut=self._cut,
-        )  # fmt: skip
+    def _run(self, queue: Queue, template: str, factor: Pattern, items: int, **given: Any) -> None:
+        kernel = team_kernel(f"spgemm/tiled/{template}", side=self._side)
+        parallel_for(queue, kernel, items, len(factor), factor=factor, panels=self, **given)

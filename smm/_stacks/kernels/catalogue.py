@@ -13,10 +13,6 @@ from smm._stacks.kernels.staged import Staged
 from smm._stacks.kernels.vector import Vector
 from smm._stacks.problem import Problem
 
-_LARGEST_DIRECT = 32 * 32
-_TINY = 256
-"""Blocks of up to so many elements never repay the way through shared memory."""
-
 
 def families(target: Target) -> tuple[type[Parameters], ...]:
     """Return the families that a table may name."""
@@ -27,9 +23,9 @@ def all_guesses(problem: Problem, target: Target) -> Iterator[Kernel]:
     """Yield the guesses of the families that are worth trying, the likely winner first."""
     m, n, k = problem.triplet
     ranked = families(target)
-    if target.platform != "c" and m * n > _LARGEST_DIRECT:
+    if target.platform != "c" and m * n > target.fitted.largest_direct:
         ranked = Staged, Direct
-    elif target.platform != "c" and m * n <= _TINY and (m + n) * k <= _TINY:
+    elif target.platform != "c" and max(m * n, (m + n) * k) <= target.fitted.largest_unstaged:
         ranked = (Direct,)
     for family in ranked:
         for parameters in family.guesses(problem, target):

@@ -6,9 +6,10 @@ from typing import Self
 
 from smm._codegen.engines import ENGINES, Engine, WarpTile, engines_for_shape, make_engine
 from smm._codegen.targets import Target
+from smm._core.errors import UnfitError
 from smm._core.integers import ceil_div, split_evenly
-from smm._stacks.kernels.family import UnfitError, knob
-from smm._stacks.kernels.gpu import CHUNKS, EXTENTS, DeviceParameters, TiledLayout, tiled_fields
+from smm._stacks.kernels.family import knob
+from smm._stacks.kernels.gpu import CHUNKS, EXTENTS, GpuParameters, WarpTileConfig, warp_tile_fields
 from smm._stacks.problem import Problem
 
 _REGISTERS = 208  # For sums and fragments; addresses and indices need the rest of a lane's 255.
@@ -16,28 +17,34 @@ _DEPTHS = (4, 8, 12, 16, 24, 32, 48, 64)
 _BATCHES = (1, 2, 3, 4, 6, 8, 16)
 _WIDEST_BLOCK = 64
 _MOST_SHARED_BYTES = 48 * 1024
-_LEAST_OUTBOX_ELEMENTS = 64  # Fewer are added sooner from the registers.
 
 
 @dataclass(frozen=True)
-class DirectLayout(TiledLayout):
+class DirectConfig(WarpTileConfig):
     row_tiles: int
     column_tiles: int
     batch: int
-    panels: int
-    panel_steps: int
+    k_tiles: int
+    k_tile_steps: int
     whole_steps: int
-    """The steps that lie inside k even in the last panel."""
+    """The steps that lie inside k even in the last k-tile."""
 
     @property
     def traits(self) -> tuple[float, ...]:
-        loading = self.batch * self.panel_steps * self.tile.step_registers
-        return self.tile.engine.step, self.tile.sums, self.tiles, self.slices, self.panels, loading
+        loading = self.batch * self.k_tile_steps * self.tile.step_registers
+        return (
+            self.tile.engine.step,
+            self.tile.accumulators,
+            self.warp_tiles,
+            self.split_k,
+            self.k_tiles,
+            loading,
+        )
 
 
 @dataclass(frozen=True)
-class Direct(DeviceParameters):
-    """Sizes are upper limits: the layout splits a block evenly within them."""
+class Direct(GpuParameters):
+    """Sizes are upper limits: the kernel splits a block evenly within them."""
 
     family = "direct"
 
@@ -51,45 +58,45 @@ class Direct(DeviceParameters):
     batch: int = knob(*_BATCHES)
     """How many entries are loaded at once, if `depth` covers k."""
     slices: int = knob(1, 2, 4, 8)
-    """Deterministic only: the warps that share a segment. They then make up the thread block."""
+    """The split-K factor, if deterministic: the warps of a thread block that share a segment."""
     warps: int = knob(1, 2, 4, 8, 16)
     """In a thread block."""
 
-    def layout(self, problem: Problem, target: Target, *, outbox: bool = True) -> DirectLayout:
+    def config(self, problem: Problem, target: Target, *, stages_adds: bool = True) -> DirectConfig:
         m, n, k = problem.triplet
-        engine = make_engine(self.engine, problem, target)
+        engine = make_engine(self.engine, problem.numpy_dtype, target)
         tile, row_tiles, column_tiles = _split(m, n, engine, self.rows, self.columns)
-        panels, steps = split_evenly(ceil_div(k, engine.step), self.depth // engine.step)
-        batch = self.batch if panels == 1 else 1
-        slices = self.slices if problem.deterministic else 1
-        warps = slices if slices > 1 else self.warps
+        k_tiles, steps = split_evenly(ceil_div(k, engine.step), self.depth // engine.step)
+        batch = self.batch if k_tiles == 1 else 1
+        split_k = self.slices if problem.deterministic else 1
+        warps = split_k if split_k > 1 else self.warps
 
-        registers = tile.sum_registers + batch * steps * tile.step_registers
-        shared_bytes = (slices - 1) * tile.sums * target.warp * engine.value_bytes
+        registers = tile.accumulator_registers + batch * steps * tile.step_registers
+        shared_bytes = (split_k - 1) * tile.accumulators * target.warp * engine.value_bytes
         most_registers = min(_REGISTERS, target.lane_registers(warps) - 40)
         if registers > most_registers or shared_bytes > _MOST_SHARED_BYTES:
             raise UnfitError
-        outbox_bytes = _outbox_bytes(problem, target, tile, warps) if outbox else 0
-        shared_bytes += warps * outbox_bytes
+        staging_bytes = _staging_bytes(problem, target, tile, warps) if stages_adds else 0
+        shared_bytes += warps * staging_bytes
         uses = {"loads": True, "pairs": problem.is_complex}
-        uses |= {"shared": shared_bytes > 0, "adds": outbox_bytes > 0}
+        uses |= {"shared": shared_bytes > 0, "adds": staging_bytes > 0}
         primitives = (name for name, used in uses.items() if used)
-        return DirectLayout(
-            **tiled_fields(problem, target, tile, row_tiles, column_tiles, *primitives),
+        return DirectConfig(
+            **warp_tile_fields(problem, target, tile, row_tiles, column_tiles, *primitives),
             warps=warps,
             shared_bytes=shared_bytes,
-            outbox_bytes=outbox_bytes,
-            slices=slices,
+            staging_bytes=staging_bytes,
+            split_k=split_k,
             row_tiles=row_tiles,
             column_tiles=column_tiles,
             batch=batch,
-            panels=panels,
-            panel_steps=steps,
-            whole_steps=k // engine.step - (panels - 1) * steps,
+            k_tiles=k_tiles,
+            k_tile_steps=steps,
+            whole_steps=k // engine.step - (k_tiles - 1) * steps,
         )
 
     def for_runs(self, mean_length: float) -> Self:
-        """Runs that are too short to share would leave most slices idle."""
+        """Runs that are too short to share would leave most of the warps idle."""
         if self.slices > 1 and mean_length < self.slices:
             return replace(self, slices=self.slices // 2, warps=4).for_runs(mean_length)
         return self
@@ -101,7 +108,7 @@ class Direct(DeviceParameters):
             return []
         return [
             cls._guess(problem, engine, extent, registers)
-            for engine in engines_for_shape(problem, target)
+            for engine in engines_for_shape(*problem.triplet[:2], problem.numpy_dtype, target)
             for extent, registers in ((32, 72), (32, 144), (16, 64))
         ]
 
@@ -111,21 +118,26 @@ class Direct(DeviceParameters):
         m, n, k = problem.triplet
         rows, columns = extent, min(extent, 16) if engine.value_bytes == 16 else extent
         tile, _, _ = _split(m, n, engine, rows, columns)
-        reach = min(registers, _REGISTERS - tile.sum_registers) // tile.step_registers * engine.step
+        reach = (
+            min(registers, _REGISTERS - tile.accumulator_registers)
+            // tile.step_registers
+            * engine.step
+        )
         depth = max((depth for depth in _DEPTHS if depth <= reach), default=_DEPTHS[0])
         padded_k = ceil_div(k, engine.step) * engine.step
         batch = max((size for size in (2, 4, 8) if size * padded_k <= reach), default=1)
-        slices = 4 if tile.sums <= 8 else 2 if tile.sums <= 18 else 1
-        return cls(8, engine.name, rows, columns, depth, batch, slices, warps=4)
+        split_k = 4 if tile.accumulators <= 8 else 2 if tile.accumulators <= 18 else 1
+        return cls(8, engine.name, rows, columns, depth, batch, split_k, warps=4)
 
 
-def _outbox_bytes(problem: Problem, target: Target, tile: WarpTile, warps: int) -> int:
-    """Return the room for a tile at any alignment, if the copy engine should add it to c."""
+def _staging_bytes(problem: Problem, target: Target, tile: WarpTile, warps: int) -> int:
+    """Return the room for a tile at any alignment, if TMA should add it to c."""
     m, n, _ = problem.triplet
     elements = min(m, tile.rows) * n
     size = 16 * ceil_div(elements * problem.itemsize, 16) + 16
-    can = target.has_bulk_copies and n <= tile.columns and warps * size <= _MOST_SHARED_BYTES
-    return size if can and elements >= _LEAST_OUTBOX_ELEMENTS and not problem.deterministic else 0
+    can = target.has_tma and n <= tile.columns and warps * size <= _MOST_SHARED_BYTES
+    pays = elements >= target.fitted.least_bulk_add and not problem.deterministic
+    return size if can and pays else 0
 
 
 def _split(m: int, n: int, engine: Engine, rows: int, columns: int) -> tuple[WarpTile, int, int]:

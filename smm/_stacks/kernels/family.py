@@ -1,12 +1,17 @@
-"""What every kernel family provides: a few free parameters, and a layout derived from them."""
+"""What every kernel family provides: a few free parameters, and the numbers that follow."""
 
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+from smm._codegen.rendering import digest, render
+from smm._codegen.source import Source
 from smm._codegen.targets import Target
+from smm._core.checks import BLAS_LETTERS
+from smm._core.errors import UnfitError
 from smm._stacks.problem import Problem
 
 
@@ -15,13 +20,14 @@ def knob(*steps: Any) -> Any:
     return dataclasses.field(metadata={"steps": steps})
 
 
-class UnfitError(Exception):
-    """The parameters do not suit this problem or target. It never reaches a user."""
-
-
 @dataclass(frozen=True)
-class Layout(ABC):
-    """Every number that a template needs beyond the problem. Equal layouts give equal code."""
+class KernelConfig(ABC):
+    """Every number that a template needs beyond the problem. Equal ones give equal code."""
+
+    @property
+    @abstractmethod
+    def rendering(self) -> dict[str, Any]:
+        """The arguments of `render` that follow from it."""
 
     @property
     @abstractmethod
@@ -44,7 +50,7 @@ class Parameters(ABC):
     """The parameters that change how a kernel is launched, but not its code."""
 
     @abstractmethod
-    def layout(self, problem: Problem, target: Target) -> Layout:
+    def config(self, problem: Problem, target: Target) -> KernelConfig:
         """Derive the template's numbers, or raise `UnfitError`."""
 
     @classmethod
@@ -63,14 +69,14 @@ class Parameters(ABC):
 
     def neighbours(self, problem: Problem, target: Target) -> Iterator[Self]:
         """Yield the nearest settings that give other code, in each direction of each knob."""
-        here = self.layout(problem, target)
+        here = self.config(problem, target)
         for name, steps in self.knobs().items():
             place = steps.index(getattr(self, name))
             for direction in (steps[place + 1 :], steps[:place][::-1]):
                 for step in () if name in self.launch_knobs else direction:
                     other = dataclasses.replace(self, **{name: step})
                     kernel = Kernel.if_fit(problem, target, other)
-                    if kernel and kernel.layout != here:
+                    if kernel and kernel.config != here:
                         yield other
                         break
 
@@ -83,11 +89,11 @@ class Kernel:
     target: Target
     parameters: Parameters
     hinted: bool = False
-    """Whether entries mark the blocks that the cache need not keep. See `_backends/hints.py`."""
-    layout: Layout = dataclasses.field(init=False, compare=False, repr=False)
+    """Whether entries mark the blocks that the cache need not keep. See `_stacks/hints.py`."""
+    config: KernelConfig = dataclasses.field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "layout", self.parameters.layout(self.problem, self.target))
+        object.__setattr__(self, "config", self.parameters.config(self.problem, self.target))
 
     @classmethod
     def if_fit(cls, problem: Problem, target: Target, parameters: Parameters) -> "Kernel | None":
@@ -106,7 +112,32 @@ class Kernel:
                     yield dataclasses.replace(self, parameters=parameters)
 
     @property
-    def behaviour(self) -> tuple[Layout, tuple[int, ...]]:
+    def behaviour(self) -> tuple[KernelConfig, tuple[int, ...]]:
         """Equal for two kernels of one problem exactly when they run alike."""
         parameters = self.parameters
-        return self.layout, tuple(getattr(parameters, name) for name in parameters.launch_knobs)
+        return self.config, tuple(getattr(parameters, name) for name in parameters.launch_knobs)
+
+
+def render_kernel(kernel: Kernel) -> Source:
+    """Render a stack kernel."""
+    family = kernel.parameters.family
+    return _render_kernel(family, kernel.problem, kernel.target, kernel.config, kernel.hinted)
+
+
+def kernel_stem(problem: Problem) -> str:
+    """Return a name for a problem, such as smm_d_23x23x23_nn_atomic."""
+    triplet, letter = problem.users_triplet, BLAS_LETTERS[problem.dtype]
+    if problem.dbcsr:
+        return f"smm_{letter}_{triplet}_dbcsr"
+    return f"smm_{letter}_{triplet}_{problem.op_a}{problem.op_b}_{problem.schedule}".lower()
+
+
+@functools.lru_cache(maxsize=2048)
+def _render_kernel(
+    family: str, problem: Problem, target: Target, config: KernelConfig, hinted: bool
+) -> Source:
+    name = f"{kernel_stem(problem)}_{family}_{digest(config)}" + "_hinted" * hinted
+    return render(
+        f"stacks/{family}", name, target, dtype=problem.dtype, problem=problem, config=config,
+        hinted=hinted, **config.rendering,
+    )  # fmt: skip

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from typing import Self
 
 from smm._codegen.targets import Target
+from smm._core.errors import UnfitError
 from smm._core.integers import split_evenly
-from smm._stacks.kernels.cpu import CACHE_LINE, HostLayout
-from smm._stacks.kernels.family import Parameters, UnfitError
+from smm._devices.cpu import CACHE_LINE
+from smm._stacks.kernels.cpu import CpuConfig
+from smm._stacks.kernels.family import Parameters
 from smm._stacks.problem import Problem
 
 _TILE_ELEMENTS = 16384
 
 
 @dataclass(frozen=True)
-class LoopsLayout(HostLayout):
+class LoopsConfig(CpuConfig):
     """A tile is whole rows of c."""
 
     tile_rows: int
@@ -26,13 +28,13 @@ class Loops(Parameters):
 
     family = "loops"
 
-    def layout(self, problem: Problem, target: Target) -> LoopsLayout:
+    def config(self, problem: Problem, target: Target) -> LoopsConfig:
         if target.platform != "c":
             raise UnfitError("the kernel is written in C")
         m, n, _ = problem.triplet
         tiles, rows = split_evenly(m, _TILE_ELEMENTS // n)
         sum_bytes = rows * n * problem.itemsize
-        return LoopsLayout(tiles, sum_bytes, sum_bytes + CACHE_LINE, rows)
+        return LoopsConfig(tiles, sum_bytes, sum_bytes + CACHE_LINE, rows)
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target) -> Sequence[Self]:

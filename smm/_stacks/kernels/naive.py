@@ -5,33 +5,32 @@ from dataclasses import dataclass
 from typing import Self
 
 from smm._codegen.targets import Target
+from smm._core.errors import UnfitError
 from smm._core.integers import ceil_div
-from smm._stacks.kernels.family import UnfitError, knob
-from smm._stacks.kernels.gpu import DeviceLayout, DeviceParameters, real_type
+from smm._stacks.kernels.family import knob
+from smm._stacks.kernels.gpu import GpuConfig, GpuParameters
 from smm._stacks.problem import Problem
 
 
 @dataclass(frozen=True)
-class Naive(DeviceParameters):
+class Naive(GpuParameters):
     """One thread for each output element of each entry, under the atomic schedule."""
 
     family = "naive"
 
     chunk: int = knob(1)
 
-    def layout(self, problem: Problem, target: Target) -> DeviceLayout:
+    def config(self, problem: Problem, target: Target) -> GpuConfig:
         if problem.deterministic:
             raise UnfitError
         m, n, _ = problem.triplet
-        real = real_type(problem.is_double)
-        return DeviceLayout(
+        return GpuConfig(
             warp=target.warp,
             warps=256 // target.warp,
             shared_bytes=0,
-            tiles=ceil_div(m * n, target.warp),
-            slices=1,
-            stored_type=real,
-            summed_type=real,
+            warp_tiles=ceil_div(m * n, target.warp),
+            split_k=1,
+            summed=problem.numpy_dtype,
             primitives=("atomic",),
         )
 

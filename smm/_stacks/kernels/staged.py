@@ -8,9 +8,10 @@ from typing import NamedTuple, Self
 
 from smm._codegen.engines import ENGINES, Engine, WarpTile, engines_for_shape, make_engine
 from smm._codegen.targets import Target
+from smm._core.errors import UnfitError
 from smm._core.integers import ceil_div, split_evenly
-from smm._stacks.kernels.family import Kernel, Layout, UnfitError, knob
-from smm._stacks.kernels.gpu import CHUNKS, EXTENTS, DeviceParameters, TiledLayout, tiled_fields
+from smm._stacks.kernels.family import Kernel, KernelConfig, knob
+from smm._stacks.kernels.gpu import CHUNKS, EXTENTS, GpuParameters, WarpTileConfig, warp_tile_fields
 from smm._stacks.problem import Problem
 
 _WARP_COUNTS = (1, 2, 3, 4, 5, 6, 8, 9)
@@ -51,7 +52,7 @@ class Panel:
 
 
 @dataclass(frozen=True)
-class StagedLayout(TiledLayout):
+class StagedConfig(WarpTileConfig):
     warps_down: int
     warps_across: int
     row_parts: int
@@ -61,7 +62,7 @@ class StagedLayout(TiledLayout):
     stages: int
     a_panel: Panel
     b_panel: Panel
-    panels: int = field(repr=False)
+    k_tiles: int = field(repr=False)
     """Along k. It follows from the depth."""
     relays: bool = field(repr=False)
     """Whether panels wait in registers, for want of asynchronous copies. Two stages then do."""
@@ -69,10 +70,17 @@ class StagedLayout(TiledLayout):
     @property
     def traits(self) -> tuple[float, ...]:
         parts = self.row_parts * self.column_parts
-        return self.tile.engine.step, self.tile.sums, self.warps, parts**2, self.stages, self.panels
+        return (
+            self.tile.engine.step,
+            self.tile.accumulators,
+            self.warps,
+            parts**2,
+            self.stages,
+            self.k_tiles,
+        )
 
 
-class _Cut(NamedTuple):
+class _Cover(NamedTuple):
     """How m or n is covered: by thread blocks, their warps, and each warp's fragments."""
 
     parts: int
@@ -81,8 +89,8 @@ class _Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Staged(DeviceParameters):
-    """Sizes are upper limits: the layout splits a block evenly within them."""
+class Staged(GpuParameters):
+    """Sizes are upper limits: the kernel splits a block evenly within them."""
 
     family = "staged"
 
@@ -97,14 +105,14 @@ class Staged(DeviceParameters):
     """How much of k a stage holds."""
     stages: int = knob(2, 3, 4, 6)
 
-    def layout(self, problem: Problem, target: Target) -> StagedLayout:
+    def config(self, problem: Problem, target: Target) -> StagedConfig:
         m, n, k = problem.triplet
-        engine = make_engine(self.engine, problem, target)
-        down = _cut(m, engine.rows, self.rows, self.warps_down)
-        across = _cut(n, engine.columns, self.columns, self.warps_across)
+        engine = make_engine(self.engine, problem.numpy_dtype, target)
+        down = _cover(m, engine.rows, self.rows, self.warps_down)
+        across = _cover(n, engine.columns, self.columns, self.warps_across)
         tile = WarpTile(engine, down.fragments, across.fragments)
         warps = down.warps * across.warps
-        panels, quads = split_evenly(ceil_div(k, 4), self.depth // 4)
+        k_tiles, quads = split_evenly(ceil_div(k, 4), self.depth // 4)
         depth = 4 * quads
 
         rows, columns = down.warps * tile.rows, across.warps * tile.columns
@@ -122,27 +130,29 @@ class Staged(DeviceParameters):
         ):
             raise UnfitError
         grid = down.parts * down.warps, across.parts * across.warps
-        return StagedLayout(
-            **tiled_fields(problem, target, tile, *grid, "shared", *["copies"] * (not relays)),
+        return StagedConfig(
+            **warp_tile_fields(problem, target, tile, *grid, "shared", *["copies"] * (not relays)),
             warps=warps,
             shared_bytes=shared_bytes,
-            slices=1,
+            split_k=1,
             warps_down=down.warps,
             warps_across=across.warps,
             row_parts=down.parts,
             column_parts=across.parts,
             depth=depth,
-            last_depth=ceil_div(k - (panels - 1) * depth, engine.step) * engine.step,
+            last_depth=ceil_div(k - (k_tiles - 1) * depth, engine.step) * engine.step,
             stages=stages,
             a_panel=a_panel,
             b_panel=b_panel,
-            panels=panels,
+            k_tiles=k_tiles,
             relays=relays,
         )
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target) -> Sequence[Self]:
-        engine = engines_for_shape(problem, target)[0]  # The tuner reaches others as neighbours.
+        engine = engines_for_shape(*problem.triplet[:2], problem.numpy_dtype, target)[
+            0
+        ]  # The tuner reaches others as neighbours.
         first, *others = cls._tilings(problem, target, engine)
         found = list(islice(first._pipelines(problem, target), 3))
         for other in others:
@@ -153,11 +163,11 @@ class Staged(DeviceParameters):
     def _tilings(cls, problem: Problem, target: Target, engine: Engine) -> list[Self]:
         """Return the cheapest ways to cover a block, each with another number of warps."""
         m, n, _ = problem.triplet
-        cuts_across = list(_cuts(n, engine.columns))
+        covers_across = list(_covers(n, engine.columns))
         best: dict[int, tuple[float, int, int, int, int]] = {}
         warp_cost = functools.cache(functools.partial(_warp_cost, problem, target, engine))
-        for rows, down in _cuts(m, engine.rows):
-            for columns, across in cuts_across:
+        for rows, down in _covers(m, engine.rows):
+            for columns, across in covers_across:
                 warps = down.warps * across.warps
                 if warps * target.warp > _MOST_THREADS:
                     continue
@@ -187,42 +197,42 @@ class Staged(DeviceParameters):
             choices = tuple((depth, 2) for depth in _DEPTHS[::-1])
             warps = min(self.warps_down * self.warps_across, _HIP_WARPS)
             room = room * warps // _HIP_RESIDENT_WARPS
-        seen: set[Layout] = set()
+        seen: set[KernelConfig] = set()
         for depth, stages in choices:
             setting = replace(self, depth=depth, stages=stages)
             kernel = Kernel.if_fit(problem, target, setting)
-            if not kernel or kernel.layout in seen:
+            if not kernel or kernel.config in seen:
                 continue
-            if kernel.layout.geometry["shared_bytes"] <= room or depth == _DEPTHS[0]:
-                seen.add(kernel.layout)
+            if kernel.config.geometry["shared_bytes"] <= room or depth == _DEPTHS[0]:
+                seen.add(kernel.config)
                 yield setting
 
 
-def _cut(size: int, fragment: int, most_extent: int, most_warps: int) -> _Cut:
+def _cover(size: int, fragment: int, most_extent: int, most_warps: int) -> _Cover:
     if most_extent < fragment:
         raise UnfitError
     total, most_fragments = ceil_div(size, fragment), most_extent // fragment
     _, in_part = split_evenly(total, most_fragments * most_warps)
     warps, fragments = split_evenly(in_part, most_fragments)
-    return _Cut(ceil_div(total, warps * fragments), warps, fragments)
+    return _Cover(ceil_div(total, warps * fragments), warps, fragments)
 
 
-def _cuts(size: int, fragment: int) -> Iterator[tuple[int, _Cut]]:
-    """Yield each different cut with a part of sensible size, and the extent that gives it."""
+def _covers(size: int, fragment: int) -> Iterator[tuple[int, _Cover]]:
+    """Yield each different cover with a part of sensible size, and the extent that gives it."""
     seen = set()
     for extent in (each for each in EXTENTS if each >= fragment):
         for warps in _WARP_COUNTS:
-            cut = _cut(size, fragment, extent, warps)
-            covered = cut.warps * cut.fragments * fragment
-            if cut not in seen and cut.warps == warps and min(size, 32) <= covered <= 160:
-                seen.add(cut)
-                yield extent, cut
+            cover = _cover(size, fragment, extent, warps)
+            covered = cover.warps * cover.fragments * fragment
+            if cover not in seen and cover.warps == warps and min(size, 32) <= covered <= 160:
+                seen.add(cover)
+                yield extent, cover
 
 
 def _registers_left(target: Target, tile: WarpTile, warps_per_scheduler: int) -> int:
     # Each of a multiprocessor's four schedulers has a quarter of its registers.
     available = min(255, target.lane_registers(4 * warps_per_scheduler))
-    return available - tile.sum_registers - 2 * tile.step_registers - _SPARE_REGISTERS
+    return available - tile.accumulator_registers - 2 * tile.step_registers - _SPARE_REGISTERS
 
 
 def _warp_cost(
@@ -241,7 +251,7 @@ def _warp_cost(
     arithmetic = rows * tile.columns / 32 * (4 if problem.is_complex else 1) * engine.slowness
     reads = (tile.rows + tile.columns) * problem.itemsize / 32
     # Big tiles leave few warps on a multiprocessor, to hide each other's waits.
-    return arithmetic + reads / 2, 1 + max(0, tile.sum_registers - 64) / 256
+    return arithmetic + reads / 2, 1 + max(0, tile.accumulator_registers - 64) / 256
 
 
 def _panel(

@@ -1,7 +1,7 @@
 """The CPU kernel: patches of c in vector registers, fed by broadcasts of a and vectors of b.
 
-A block of c is cut into *tiles*, one a task; a tile into *panels* of columns; and a panel into
-*patches*, whose sums fit in the registers. The depth k is cut into *slabs*.
+A block of c is split into *cache tiles*, one a task; a tile into *panels* of columns; and a panel
+into *patches*, whose sums fit in the registers. The depth k is split into *k-tiles*.
 
 A complex product runs as a real one: a row of b is 2n reals, and the real and the imaginary part
 of a row of a each get a row of sums, which meet only when c is updated.
@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from smm._codegen.targets import Target
+from smm._core.errors import UnfitError
 from smm._core.integers import ceil_div, round_up, split_evenly
-from smm._stacks.kernels.cpu import CACHE_LINE, HostLayout
-from smm._stacks.kernels.family import Parameters, UnfitError, knob
+from smm._devices.cpu import CACHE_LINE
+from smm._stacks.kernels.cpu import CpuConfig
+from smm._stacks.kernels.family import Parameters, knob
 from smm._stacks.problem import Problem
 
 # Independent sums that keep two multiply-add units with a latency of four cycles busy.
@@ -50,7 +52,7 @@ class Panels(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Each round of a patch's loop requests so many places of a block, `stride` bytes apart."""
+    """Each iteration of a patch's loop requests so many places of a block, `stride` bytes apart."""
 
     requests: int
     stride: int
@@ -58,7 +60,7 @@ class Prefetch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class VectorLayout(HostLayout):
+class VectorConfig(CpuConfig):
     """Rows, columns and depths count elements; lanes and strides count reals."""
 
     lanes: int
@@ -97,14 +99,14 @@ class Vector(Parameters):
     """The rows and the columns of a tile."""
     depth: int = knob(64, 128, 192, 256, 512)
     unroll: int = knob(1, 2, 4, 8)
-    """Steps of k in one round of a patch's loop."""
+    """Steps of k in one iteration of a patch's loop."""
     batch: int = knob(1, 2, 4, 8)
     pack: bool = knob(False, True)
     """Whether to copy each panel of b, and a large a, into the order in which they are read."""
     prefetch_bytes: int = knob(0, 1024, 2048, 4096, 8192, 16384)
     """How far ahead in the stack to prefetch, rounded up to whole batches."""
 
-    def layout(self, problem: Problem, target: Target) -> VectorLayout:
+    def config(self, problem: Problem, target: Target) -> VectorConfig:
         if target.platform != "c":
             raise UnfitError("the kernel is written in C")
         m, n, k = problem.triplet
@@ -118,7 +120,7 @@ class Vector(Parameters):
         if column_tiles > 1:
             columns = round_up(columns, lanes // reals)
         tiles, vectors = row_tiles * column_tiles, ceil_div(columns * reals, lanes)
-        slabs, depth = split_evenly(k, self.depth)
+        k_tiles, depth = split_evenly(k, self.depth)
         unroll = min(self.unroll, depth)
         panels = tuple(
             Panels(span, _patches(rows, span.size, reals, unroll, target))
@@ -127,7 +129,7 @@ class Vector(Parameters):
         patches = sum(_count(p.vectors) * _count(q.rows) for p in panels for q in p.patches)
 
         a_bytes, b_bytes = m * k * problem.itemsize, k * n * problem.itemsize
-        is_whole = tiles == slabs == 1
+        is_whole = tiles == k_tiles == 1
         a_is_scattered = not is_whole or (problem.op_a != "N" and a_bytes > _LEVEL_1_BYTES)
         packs_a = self.pack and a_is_scattered and vectors > 2 * self.vectors
         # An odd number of cache lines spreads the rows over all sets of the cache.
@@ -135,19 +137,19 @@ class Vector(Parameters):
         packed_a_stride = a_lines * CACHE_LINE // real_bytes if packs_a else 0
         packed_b_reals = depth * panels[0].vectors.size * lanes if self.pack else 0
 
-        batch = 1 if self.pack or slabs > 1 else _WHOLE_RUN if patches == 1 else self.batch
+        batch = 1 if self.pack or k_tiles > 1 else _WHOLE_RUN if patches == 1 else self.batch
         distance = 0
         prefetches: tuple[Prefetch, ...] = ()
         if self.prefetch_bytes and tiles == 1 and a_bytes + b_bytes <= _MOST_PREFETCH_BYTES:
             distance = round_up(ceil_div(self.prefetch_bytes, a_bytes + b_bytes), batch or 1)
-            rounds = patches * slabs * (depth // unroll)
+            iterations = patches * k_tiles * (depth // unroll)
             locality = 3 if 2 * (a_bytes + b_bytes) <= _LEVEL_1_BYTES else 2
-            prefetches = tuple(_prefetch(size, rounds, locality) for size in (a_bytes, b_bytes))
+            prefetches = tuple(_prefetch(size, iterations, locality) for size in (a_bytes, b_bytes))
 
         sum_bytes = rows * reals * vectors * lanes * real_bytes
         packed_bytes = (packed_b_reals + rows * packed_a_stride) * real_bytes
-        return VectorLayout(
-            tiles=tiles,
+        return VectorConfig(
+            cache_tiles=tiles,
             partial_bytes=sum_bytes,
             workspace_bytes=CACHE_LINE + sum_bytes + packed_bytes,
             lanes=lanes,
@@ -183,9 +185,9 @@ class Vector(Parameters):
             prefetch_bytes=4096,
         )
         widths = (dataclasses.replace(plain, vectors=vectors) for vectors in (1, 2, 3, 4, 5, 6))
-        layouts = {p.layout(problem, target): p for p in widths}
-        ranked = sorted(layouts, key=lambda layout: _cycles(layout, problem))
-        best, *others = (layouts[layout] for layout in ranked[:3])
+        configs = {p.config(problem, target): p for p in widths}
+        ranked = sorted(configs, key=lambda config: _cycles(config, problem))
+        best, *others = (configs[config] for config in ranked[:3])
 
         reuse = sum(_count(patches.rows) for patches in ranked[0].panels[0].patches)
         b_is_large = k * n * problem.itemsize >= _LEVEL_1_BYTES
@@ -197,7 +199,7 @@ class Vector(Parameters):
 
 
 def _spans(total: int, most: int) -> tuple[Span, ...]:
-    """Cut `total` into the fewest pieces of at most `most`, of sizes that differ by one at most."""
+    """Split `total` into the fewest pieces of at most `most`, which differ by one at most."""
     pieces, size = split_evenly(total, most)
     middle = size * (total - pieces * (size - 1))
     spans = Span(0, middle, size), Span(middle, total, size - 1)
@@ -209,7 +211,7 @@ def _count(span: Span) -> int:
 
 
 def _patches(rows: int, width: int, reals: int, unroll: int, target: Target) -> tuple[Patches, ...]:
-    """Cut a panel into patches as tall as the registers allow."""
+    """Split a panel into patches as tall as the registers allow."""
     # Beside the sums, a step holds its shorter operand whole and one piece of the other. The
     # narrowest processors may lack a fused multiply-add, and then need a place for the product.
     registers = target.vector_registers - (2 if target.vector_bytes == 16 else 1)
@@ -222,16 +224,16 @@ def _patches(rows: int, width: int, reals: int, unroll: int, target: Target) -> 
     )
 
 
-def _prefetch(size: int, rounds: int, locality: int) -> Prefetch:
-    """Spread requests for each line of a block, however it is aligned, evenly over the rounds."""
-    count = ceil_div(ceil_div(size, CACHE_LINE) + 1, rounds)
-    return Prefetch(count, ceil_div(size - 1, count * rounds - 1), locality)
+def _prefetch(size: int, iterations: int, locality: int) -> Prefetch:
+    """Spread requests for each line of a block, however aligned, evenly over the iterations."""
+    count = ceil_div(ceil_div(size, CACHE_LINE) + 1, iterations)
+    return Prefetch(count, ceil_div(size - 1, count * iterations - 1), locality)
 
 
-def _cycles(layout: VectorLayout, problem: Problem) -> float:
+def _cycles(config: VectorConfig, problem: Problem) -> float:
     """Estimate a tile's time for one step of k, at two multiply-adds or two loads a cycle."""
     total = 0.0
-    for panels in layout.panels:
+    for panels in config.panels:
         for patches in panels.patches:
             rows, width = patches.rows.size * (2 if problem.is_complex else 1), panels.vectors.size
             loads = rows + 1.5 * width  # Vectors often straddle two cache lines.

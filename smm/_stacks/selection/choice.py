@@ -31,7 +31,7 @@ class Choice(NamedTuple):
     """Either "autotuned" or "predicted"."""
 
 
-class Knowledge:
+class Selector:
     """All that the tables say about one device."""
 
     def __init__(self, tables: list[Table], target: Target, device: str | None) -> None:
@@ -54,25 +54,25 @@ class Knowledge:
         return Choice(self.predictor.predict(problem, self._target), "predicted")
 
 
-def knowledge(target: Target, device: str | None) -> Knowledge:
+def selector(target: Target, device: str | None) -> Selector:
     """Return what today's tables say. With no device, any GPU of the architecture counts."""
-    return _knowledge(target, device, _user_files())
+    return _selector(target, device, _user_files())
 
 
-def recent_knowledge(target: Target, device: str) -> Knowledge:
+def recent_selector(target: Target, device: str) -> Selector:
     """The same, for calls without a plan: it looks at the folder, which may be remote, seldom."""
     period = int(time.monotonic() / _RECENT_SECONDS), os.environ.get("SMM_TUNING_DIR")
-    return _knowledge_in(period, target, device)
+    return _selector_in(period, target, device)
 
 
 @functools.lru_cache(maxsize=16)
-def _knowledge_in(period: object, target: Target, device: str) -> Knowledge:
-    return knowledge(target, device)
+def _selector_in(period: object, target: Target, device: str) -> Selector:
+    return selector(target, device)
 
 
 def choose_kernel(problem: Problem, target: Target, device: str | None) -> Choice:
     """Return the kernel for a problem, and where its parameters come from."""
-    return knowledge(target, device).choose(problem)
+    return selector(target, device).choose(problem)
 
 
 def _describes(table: Table, target: Target, device: str | None) -> bool:
@@ -96,11 +96,11 @@ def _user_files() -> tuple[tuple[str, int, int, int], ...]:
 
 
 @functools.lru_cache(maxsize=16)
-def _knowledge(
+def _selector(
     target: Target, device: str | None, user_files: tuple[tuple[str, int, int, int], ...]
-) -> Knowledge:
+) -> Selector:
     shipped = _shipped_tables() if target.platform != "c" else []
-    return Knowledge([*shipped, *(read_table(Path(f[0])) for f in user_files)], target, device)
+    return Selector([*shipped, *(read_table(Path(f[0])) for f in user_files)], target, device)
 
 
 @functools.cache

@@ -46,7 +46,7 @@ class Predictor:
             if winner := from_settings(tuned.settings, neighbour, target):
                 voters.append((math.exp(-distances[index]), winner))
             if proposal := from_settings(tuned.settings, problem, target):
-                proposals.setdefault(proposal.layout, proposal)
+                proposals.setdefault(proposal.config, proposal)
 
         def votes(proposal: Kernel) -> float:
             return sum(weight * _likeness(proposal, winner) for weight, winner in voters)
@@ -73,5 +73,5 @@ def _features(problem: Problem) -> list[float]:
 def _likeness(first: Kernel, second: Kernel) -> float:
     if first.parameters.family != second.parameters.family:
         return 0.0
-    pairs = zip(first.layout.traits, second.layout.traits, strict=True)
+    pairs = zip(first.config.traits, second.config.traits, strict=True)
     return math.exp(-sum(abs(math.log2(x / y)) for x, y in pairs) / _TRAIT_SCALE)

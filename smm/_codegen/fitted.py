@@ -1,0 +1,105 @@
+"""The numbers that were fitted by measuring, in one place for each architecture.
+
+They change speed, never a result's accuracy. A GPU without a class of its own borrows the H100's.
+What a driver can tell, such as the size of the L2 cache, belongs to the `Device` instead.
+"""
+
+import math
+from typing import NamedTuple
+
+
+class LatencyHiding(NamedTuple):
+    """How a blockwise kernel hides its waits for memory."""
+
+    most_elements: float
+    """In the two blocks of a product that this serves."""
+    warps: int
+    """In a thread block."""
+    span: int
+    """The most tasks that one warp takes. It fetches the next one's products ahead."""
+    loading_registers: int
+    """For the fragments of the products that a warp loads at once."""
+
+
+class CtaShape(NamedTuple):
+    """The tile kernel's grid of consumer warps, each of which sums a grid of MMA tiles."""
+
+    warps_down: int
+    warps_across: int
+    mmas_down: int
+    mmas_across: int
+    resident: int
+    """The thread blocks on one multiprocessor."""
+    stages: int
+    """The most in the ring. A power of two, and at most a warp's lanes."""
+
+
+class Fitted:
+    """Measured on an H100."""
+
+    # Stacks: the first guess of a kernel, by the elements of a block.
+    largest_direct = 32 * 32
+    largest_unstaged = 256
+    """Up to here, the way through shared memory never pays."""
+    least_bulk_add = 64
+    """Fewer elements are added sooner from the registers than by TMA."""
+
+    # Stacks: tasks grow to spare a last wave, if few come before it and it is this empty.
+    few_waves, worth_a_wave = 4, 0.6
+
+    # Stacks: hints for the L2 cache.
+    most_hinted_entries = 0
+    """Longer stacks gain less, and each of their entries takes longer to mark."""
+    least_hinted_bytes = 2048
+    """In an entry's two blocks together. With less, a call is too short to repay the marking."""
+    most_hinted_intensity = 12
+    """Operations a byte. Beyond this, arithmetic rules, and the hints' instructions cost time."""
+    fitting_share, kept_share = 0.7, 0.25
+    """Of the cache: what it holds with no help, and what the kept blocks may take on average."""
+
+    # Sparse patterns.
+    most_mask_words = 2**26
+    marking_teams = 2**14
+    """With fewer rows than this, several teams share one."""
+
+    # Sparse products.
+    group_share = 0.32
+    """Of the cache, for the part of A that one group of rows reads."""
+    batch_products = 2**26
+    latency_hiding = (
+        LatencyHiding(128, 4, 8, 28),
+        LatencyHiding(400, 4, 1, 40),
+        LatencyHiding(math.inf, 2, 1, 72),
+    )
+    """Small tasks are too short to be worth a warp each. Large ones would only drift apart in a
+    long span, and so lose the operands that they share in the cache."""
+
+    # The tile kernel, for real and for complex numbers. Deep blocks are bound by memory, and want a
+    # large CTA tile. Shallow ones are bound by the latency of each k-tile, and want many thread
+    # blocks. With more MMA tiles, the code outgrows the instruction cache.
+    deep_shapes = CtaShape(4, 4, 2, 3, 1, 16), CtaShape(4, 2, 1, 2, 2, 8)
+    shallow_shapes = CtaShape(2, 2, 2, 3, 4, 8), CtaShape(2, 2, 1, 2, 4, 8)
+    deepest_shallow, deepest_k_tile, stage_bytes = 12, 32, 48 * 1024
+
+    # The cost of tiles.
+    least_tiled_terms, least_tiled_products = 10**9, 4 * 10**6
+    """Multiply-adds, and products of blocks. Below both, tiles save less than their launches."""
+    k_tile_cost = 64
+    """Handling a k-tile costs as much as fetching so many more bytes for each row and column."""
+    packing_cost = 5
+    """For an element, in fetches: it is read and written in memory, not in the cache."""
+    lookup_cost = 16
+    """For a panel, in multiply-adds."""
+
+
+class Sm90(Fitted):
+    """Only here is the L2 cache known to serve more loads if told what it need not keep."""
+
+    most_hinted_entries = 2**17
+
+
+class Cpu(Fitted):
+    most_mask_words = 2**22
+    marking_teams = 1
+    group_share = 0.5
+    batch_products = 2**23

@@ -1,0 +1,137 @@
+"""A rendered kernel, and the one declaration of its arguments.
+
+A template declares them in C, by name and type, through `Declarations`. That text becomes the
+kernel's prototype. It also becomes a `Record`, which checks a launch's values and packs them.
+"""
+
+import re
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from smm._core.arrays import Array
+from smm._core.integers import round_up
+
+_C_NUMBERS = {
+    "int": "i",
+    "int32_t": "i",
+    "unsigned": "I",
+    "unsigned short": "H",
+    "long long": "q",
+    "int64_t": "q",
+    "float": "f",
+    "double": "d",
+}
+_DECLARATION = re.compile(r"([\w ]+?) *(\*?) *\b(\w+)(\[2\])?")
+_IGNORED = re.compile(r"/\*.*?\*/|//[^\n]*|\b(const|volatile|struct|__restrict__)\b", re.DOTALL)
+
+
+class Number:
+    """Any Python number that fits. An integer type refuses a float, and a real one a complex."""
+
+    def __init__(self, dtype: DTypeLike, *, aligned_as_part: bool = False) -> None:
+        self.dtype = np.dtype(dtype)
+        self.size = self.dtype.itemsize
+        self._is_complex = self.dtype.kind == "c"
+        self.alignment = self.dtype.alignment if aligned_as_part else self.size
+        code = self.dtype.char
+        self._pack = struct.Struct(2 * code.lower() if self._is_complex else code).pack_into
+
+    def write(self, packed: bytearray, offset: int, value: Any) -> None:
+        if self._is_complex:
+            self._pack(packed, offset, value.real, value.imag)
+        else:
+            self._pack(packed, offset, value)
+
+
+class Pointer:
+    """An `Array`, or None. Its dtype must fit, if the pointer is to a number."""
+
+    size = alignment = 8
+    _pack = struct.Struct("P").pack_into
+
+    def __init__(self, dtype: np.dtype[Any] | None) -> None:
+        self._dtype = dtype
+
+    def write(self, packed: bytearray, offset: int, value: Array | None) -> None:
+        if value is not None:
+            if self._dtype is not None and value.dtype != self._dtype:
+                raise TypeError(f"the array has dtype {value.dtype}, not {self._dtype}")
+            self._pack(packed, offset, value.pointer)
+
+
+class Record:
+    """A struct, or all of a kernel's arguments. An object supplies a struct's fields by name."""
+
+    def __init__(self, types: Mapping[str, "Type"]) -> None:
+        self.fields: dict[str, tuple[int, Type]] = {}
+        """Each one's offset and type."""
+        self.size, self.alignment = 0, 1
+        for name, kind in types.items():
+            offset = round_up(self.size, kind.alignment)
+            self.fields[name] = offset, kind
+            self.size, self.alignment = offset + kind.size, max(self.alignment, kind.alignment)
+
+    def write(self, packed: bytearray, offset: int, value: object) -> None:
+        """None leaves zeros."""
+        if value is not None:
+            for name, (start, kind) in self.fields.items():
+                kind.write(packed, offset + start, getattr(value, name))
+
+
+Type = Number | Pointer | Record
+
+
+class Declarations:
+    """What a template calls `declare`. `numbers` are the dtypes of its own C types."""
+
+    def __init__(self, *, on_host: bool = False, **numbers: DTypeLike) -> None:
+        # C aligns a complex number as one of its parts, and a GPU as a whole.
+        self._types: dict[str, Type] = {
+            name: Number(dtype, aligned_as_part=on_host)
+            for name, dtype in (_C_NUMBERS | numbers).items()
+        }
+        self.declared = Record({})
+
+    def arguments(self, text: str) -> str:
+        """Return a GPU kernel's parameters, given with commas between them."""
+        self.declared = self._parse(text)
+        return text.strip("\n")
+
+    def struct(self, name: str, caller: Callable[[], str]) -> str:
+        """Return a struct, given its fields. `Job` holds the arguments of a CPU kernel."""
+        self._types[name] = record = self._parse(text := caller())
+        if name == "Job":
+            self.declared = record
+        return f"typedef struct {name} {{\n{text}}} {name};\n"
+
+    def _parse(self, text: str) -> Record:
+        types: dict[str, Type] = {}
+        for each in filter(None, map(str.strip, re.split("[,;]", _IGNORED.sub("", text)))):
+            if not (match := _DECLARATION.fullmatch(each)):
+                raise TypeError(f"cannot read the argument {each!r}; give one type and one name")
+            kind, is_pointer, name, is_pair = match.groups()
+            if is_pointer:
+                types[name] = Pointer(getattr(self._types.get(kind), "dtype", None))
+            else:  # `double x[2]` takes a complex number.
+                types[name] = (
+                    Number(complex, aligned_as_part=True) if is_pair else self._types[kind]
+                )
+        return Record(types)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A self-contained source file with one kernel, and what a launch of it needs."""
+
+    name: str
+    text: str = field(repr=False)
+    arguments: Record = field(compare=False, repr=False)
+    threads: int = 1
+    """In a thread block."""
+    shared_bytes: int = 0
+    """For each thread block. On the CPU, each thread gets a workspace of this size."""

@@ -1,0 +1,196 @@
+"""A stack kernel, bound to its stack: how that is split into tasks, on each kind of device."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from smm._core.arrays import Array
+from smm._core.errors import SmmValueError
+from smm._core.integers import ceil_div
+from smm._core.threads import thread_count
+from smm._devices.cpu import claiming
+from smm._devices.device import Device, Launch, Queue
+from smm._stacks import hints
+from smm._stacks.kernels.cpu import CpuConfig
+from smm._stacks.kernels.family import Kernel, render_kernel
+from smm._stacks.kernels.gpu import GpuConfig, GpuParameters, WarpTileConfig
+from smm._stacks.runs import Indices, Runs, longest_first
+from smm._stacks.scaling import scale
+
+# On the CPU, work counts floating-point operations, and a fixed share for each entry.
+_ENTRY_OVERHEAD = 256
+_WORK_PER_WAKING = 3_000_000
+_WORK_PER_SEGMENT = 1_000_000
+_MOST_PARTS = 256
+_LEAST_SEGMENT = 32
+
+
+class StackLaunch(ABC):
+    """A loaded kernel and a stack that is not empty. Any thread may call it, on any queue."""
+
+    @abstractmethod
+    def __call__(
+        self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
+    ) -> None:
+        """Start to scale all of c by beta, and to add the products. An error leaves c as it is."""
+
+
+def variant_for(device: Device, kernel: Kernel, runs: Runs, *, once: bool = False) -> Kernel:
+    """Adjust a kernel to a stack that is not empty, and runs many times or only `once`."""
+    parameters = kernel.parameters.for_runs(len(runs.entries) / len(runs))
+    if parameters is not kernel.parameters:
+        kernel = Kernel.if_fit(kernel.problem, kernel.target, parameters) or kernel
+    is_hinted = not once and hints.may_pay(kernel, runs, device.cache_bytes)
+    return replace(kernel, hinted=True) if is_hinted else kernel
+
+
+def bind(device: Device, kernel: Kernel, runs: Runs) -> StackLaunch:
+    """Compile and load a kernel, and prepare a stack for it."""
+    if device.is_host:
+        return CpuLaunch(device, kernel, runs)
+    if kernel.problem.deterministic:
+        return DeterministicLaunch(device, kernel, runs)
+    return AtomicLaunch(device, kernel, runs.entries)
+
+
+def bind_in_place(device: Device, kernel: Kernel, entries: Array) -> StackLaunch:
+    """Do the same for an atomic kernel, and int32 entries in any order on the device."""
+    if device.is_host:
+        return CpuLaunch(device, kernel, Runs(entries.owner))
+    return AtomicLaunch(device, kernel, entries)
+
+
+def _fused_beta(queue: Queue, c: Array, beta: complex, runs: int) -> complex:
+    """Return the beta for a kernel that scales the block of each run. That may not be all of c."""
+    if beta != 1 and runs != c.shape[0]:
+        scale(queue, c, beta)
+        return 1
+    return beta
+
+
+class CpuLaunch(StackLaunch):
+    """Threads claim tasks, each one cache tile of one segment, from a shared counter.
+
+    The segments depend on the stack alone, so the bits do not depend on the number of threads.
+    """
+
+    def __init__(self, device: Device, kernel: Kernel, runs: Runs) -> None:
+        config, problem, count = kernel.config, kernel.problem, len(runs.entries)
+        assert isinstance(config, CpuConfig)
+        work, parts = problem.flops + _ENTRY_OVERHEAD, ceil_div(_MOST_PARTS, config.cache_tiles)
+        length = max(_LEAST_SEGMENT, _WORK_PER_SEGMENT // work, ceil_div(count, parts))
+        segments = runs.segments(length)
+        self._program, self._runs = device.load(render_kernel(kernel)), len(runs)
+        self._entries, self._segments = device.upload(runs.entries), device.upload(segments.table)
+        self._tasks = len(segments.table) * config.cache_tiles
+        self._slots, self._slot_bytes = segments.slots * config.cache_tiles, config.partial_bytes
+        # Threads wake one after another, so the time is least at a square root.
+        self._threads = min(self._tasks, max(1, math.isqrt(work * count // _WORK_PER_WAKING)))
+        # Element offsets may name blocks of c that overlap, which threads would race on.
+        if problem.dbcsr and np.any(
+            np.diff(runs.entries[runs.bounds[:-1], 2]) < problem.block_sizes[2]
+        ):
+            self._threads = 1
+
+    def __call__(
+        self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
+    ) -> None:
+        threads, slots = min(self._threads, thread_count()), self._slots
+        launch = Launch(
+            self._program,
+            threads,
+            entries=self._entries,
+            segments=self._segments,
+            partials=queue.empty(slots * self._slot_bytes, np.uint8) if slots else None,
+            tickets=queue.zeros(slots, np.int32) if slots else None,
+            entry_count=self._entries.shape[0],
+            **claiming(self._tasks, threads),
+        )
+        queue.reserve(launch)
+        launch(queue, a=a, b=b, c=c, alpha=alpha, beta=_fused_beta(queue, c, beta, self._runs))
+
+
+class _GpuLaunch(StackLaunch):
+    def __init__(self, device: Device, kernel: Kernel, entries: int) -> None:
+        config, parameters = kernel.config, kernel.parameters
+        assert isinstance(config, GpuConfig)
+        assert isinstance(parameters, GpuParameters)
+        self._device, self._kernel, self._config = device, kernel, config
+        self._program = device.load(render_kernel(kernel))
+        self._task_entries = parameters.task_entries(config, entries, device.multiprocessors)
+
+    def _bind(self, tasks: int, **arguments: Any) -> Launch:
+        grid = self._config.thread_blocks(tasks)
+        if grid * self._config.warps > self._device.most_warps:
+            raise SmmValueError(f"the stack makes {tasks:,} tasks, too many for a launch; split it")
+        return Launch(self._program, grid, tasks=tasks, **arguments)
+
+    def _marked(self, entries: Indices, first: Indices, end: Indices) -> Indices:
+        """Return the entries of these tasks, with the marks that a hinted kernel reads."""
+        device, config = self._device, self._config
+        wave = max(config.wave(device.resident_blocks(self._program)), 1)
+        order = hints.reading_order(first, end, config.split_k, wave)
+        kept_bytes = device.target.fitted.kept_share * device.cache_bytes
+        return hints.with_marks(entries, order, self._kernel.problem, kept_bytes)
+
+
+class AtomicLaunch(_GpuLaunch):
+    """Warps take equal chunks of the stack, and add to c whenever its block changes."""
+
+    def __init__(self, device: Device, kernel: Kernel, entries: Array | Indices) -> None:
+        count = entries.shape[0]
+        super().__init__(device, kernel, count)
+        blocks = device.resident_blocks(self._program)
+        chunk = self._config.fill_waves(count, self._task_entries, blocks, device.target)
+        if isinstance(entries, np.ndarray):
+            if kernel.hinted:
+                first = np.arange(0, count, chunk, dtype=np.int32)
+                entries = self._marked(entries, first, np.append(first[1:], np.int32(count)))
+            entries = device.upload(entries)
+        tasks = ceil_div(count, chunk)
+        self._launch = self._bind(tasks, entries=entries, entry_count=count, chunk=chunk)
+
+    def __call__(
+        self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
+    ) -> None:
+        if beta != 1:
+            scale(queue, c, beta)
+        self._launch(queue, a=a, b=b, c=c, alpha=alpha)
+
+
+class DeterministicLaunch(_GpuLaunch):
+    """Warps take segments of runs. The parts of a long run meet in scratch memory."""
+
+    def __init__(self, device: Device, kernel: Kernel, runs: Runs) -> None:
+        super().__init__(device, kernel, len(runs.entries))
+        assert isinstance(self._config, WarpTileConfig)
+        segments, entries = longest_first(runs.segments(self._task_entries)), runs.entries
+        table, self._runs = segments.table, len(runs)
+        if kernel.hinted:
+            entries = self._marked(entries, table[:, 0], table[:, 1])
+        self._slots = segments.slots * self._config.warp_tiles
+        self._slot_values = self._config.tile.accumulators * self._config.warp
+        self._stack = {"entries": device.upload(entries), "segments": device.upload(table)}
+        self._tasks = len(table)
+        self._bind(self._tasks)  # Refuses too many tasks now.
+        self._launches: dict[Hashable, Launch] = {}
+
+    def __call__(
+        self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
+    ) -> None:
+        order = queue.order if self._slots else None
+        launch = self._launches.get(order) or self._launches.setdefault(order, self._new(queue))
+        launch(queue, a=a, b=b, c=c, alpha=alpha, beta=_fused_beta(queue, c, beta, self._runs))
+
+    def _new(self, queue: Queue) -> Launch:
+        """Return a launch with scratch memory of its own, which streams must not share."""
+        tickets = partials = None
+        if self._slots:
+            partials = self._device.empty(self._slots * self._slot_values, self._config.summed)
+            queue.clear(tickets := self._device.empty(self._slots, np.uint32))
+            queue.hold(tickets)
+        return self._bind(self._tasks, partials=partials, tickets=tickets, **self._stack)
