@@ -73,7 +73,7 @@ def sweep(
 
 
 def _groups(bench: Bench, cases: Sequence[Case]) -> Iterator[list[Case]]:
-    """Cut the cases into groups that keep the compilers busy and fit in memory."""
+    """Split the cases into groups that keep the compilers busy and fit in memory."""
     most = core_count() * max(2, bench.device.compiler.bundle)
     group: list[Case] = []
     total = 0

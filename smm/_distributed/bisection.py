@@ -1,7 +1,7 @@
 """Splitting a graph into compact parts of equal weight, by halving it again and again.
 
 A node's place along a part is the difference of its distances from two nodes that lie far apart.
-Averaging that over neighbours smooths the steps of whole-numbered distances into a flat cut.
+Averaging that over neighbours smooths the steps of whole-numbered distances into a flat boundary.
 """
 
 from typing import Any
