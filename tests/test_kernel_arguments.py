@@ -57,8 +57,8 @@ def test_arguments_are_aligned_as_their_compiler_does(on_host, text, offsets):
         ({"z": None}, "cannot take its z"),
         ({"to": look_at(np.zeros(6, np.float32))}, "its to.*float32, not float64"),
         ({"to": np.zeros(6)}, "cannot take its to"),
-        ({"k": 1}, "takes .'c', 'i', 'j', 'to', 'z'."),
-        ({"j": ...}, "takes .'c', 'i', 'j', 'to', 'z'."),
+        ({"k": 1}, "cannot take its k"),
+        ({"j": ...}, "lacks j"),
     ],
 )
 def test_a_wrong_argument_is_named_and_nothing_is_launched(emulated, changes, message):
@@ -79,3 +79,15 @@ def test_an_integer_serves_as_a_factor(backend):
     with A._queue() as queue:
         doubled = combine(queue, A._values.pattern, A._values, 2)
     np.testing.assert_array_equal(smm.BlockMatrix(doubled).to_dense(), 2 * a)
+
+
+def test_a_struct_is_padded_to_its_alignment():
+    declare = Declarations()
+    declare.struct("S", lambda: "double* out; int n;")
+    declare.arguments("S s, int x")
+    assert declare.declared.fields["x"][0] == 16
+
+
+def test_an_unknown_type_is_named():
+    with pytest.raises(TypeError, match="flag has type bool; use one of int"):
+        Declarations().arguments("bool flag")

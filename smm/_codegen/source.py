@@ -105,6 +105,7 @@ class Declarations:
     def struct(self, name: str, caller: Callable[[], str]) -> str:
         """Return a struct, given its fields. `Job` holds the arguments of a CPU kernel."""
         self._types[name] = record = self._parse(text := caller())
+        record.size = round_up(record.size, record.alignment)
         if name == "Job":
             self.declared = record
         return f"typedef struct {name} {{\n{text}}} {name};\n"
@@ -117,10 +118,12 @@ class Declarations:
             kind, is_pointer, name, is_pair = match.groups()
             if is_pointer:
                 types[name] = Pointer(getattr(self._types.get(kind), "dtype", None))
-            else:  # `double x[2]` takes a complex number.
-                types[name] = (
-                    Number(complex, aligned_as_part=True) if is_pair else self._types[kind]
-                )
+            elif is_pair:  # `double x[2]` takes a complex number.
+                types[name] = Number(complex, aligned_as_part=True)
+            elif kind in self._types:
+                types[name] = self._types[kind]
+            else:
+                raise TypeError(f"{name} has type {kind}; use one of {', '.join(self._types)}")
         return Record(types)
 
 

@@ -32,6 +32,9 @@ def run_on_threads(work: Callable[[], object], threads: int) -> None:
     `work` must claim its tasks from a shared counter and return when none is left, so that it
     does not matter how many of the threads take part.
     """
+    if threads == 1:
+        work()
+        return
     helpers: list[Future[object]] = []
     try:
         with suppress(RuntimeError):  # No more threads can start, as in an exit handler.

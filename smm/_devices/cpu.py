@@ -93,13 +93,15 @@ class CpuQueue(Queue):
 
     def start(self, launch: Launch, packed: bytearray) -> None:
         """Each thread's workspace has cache lines of its own."""
+        job = ctypes.byref(ctypes.c_char.from_buffer(packed))
+        if not launch.source.shared_bytes:
+            return run_on_threads(functools.partial(launch.function, job, None), launch.grid)
         self.reserve(launch)
-        job = (ctypes.c_char * len(packed)).from_buffer(packed)
         workspaces = itertools.count(
             round_up(self._memory.pointer, CACHE_LINE),
             round_up(launch.source.shared_bytes, CACHE_LINE),
         )
-        run_on_threads(lambda: launch.function(job, next(workspaces)), launch.grid)
+        return run_on_threads(lambda: launch.function(job, next(workspaces)), launch.grid)
 
     def clear(self, array: Array) -> None:
         array.owner.fill(0)

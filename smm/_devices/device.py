@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from smm._codegen.compilers import Compiler, compiler_for
 from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.arrays import DEFAULT_STREAM, Array
+from smm._core.memo import remembered
 
 # Leads a queue's arrays, so that the streams of the others are tied to the default one both ways.
 _ON_DEFAULT_STREAM = Array(None, 0, (0,), np.dtype(np.uint8), 0, stream=DEFAULT_STREAM)
@@ -43,15 +44,18 @@ class Launch:
 
     def __init__(self, program: Program, grid: int, /, **bound: Any) -> None:
         self.source, self.function = program
-        self.grid, self._bound = grid, bound
+        self.grid = grid
+        self._bound = bound
+        """Keeps the arrays alive."""
         self._fields = self.source.arguments.fields
-        self._open = self._fields.keys() - bound.keys()
+        self._open = len(self._fields) - len(bound)
         self._packed = self._pack(bytearray(self.source.arguments.size), bound)
 
     def __call__(self, queue: "Queue", /, **arguments: Any) -> None:
         """Start the kernel, given the other arguments."""
-        if arguments.keys() != self._open:
-            raise TypeError(f"{self.source.name} takes {sorted(self._open)}, not {[*arguments]}")
+        if len(arguments) != self._open or not self._bound.keys().isdisjoint(arguments):
+            lacking = " ".join(self._fields.keys() - self._bound.keys() - arguments.keys())
+            raise TypeError(f"{self.source.name} lacks {lacking}; got {[*arguments]}")
         queue.start(self, self._pack(self._packed.copy(), arguments))
 
     def _pack(self, packed: bytearray, arguments: dict[str, Any]) -> bytearray:
@@ -73,7 +77,7 @@ class Queue(ABC):
 
     def launch(self, source: Source, grid: int, /, **arguments: Any) -> None:
         """Load a kernel if need be, and start it."""
-        Launch(self.device.load(source), grid)(self, **arguments)
+        Launch(self.device.load(source), grid, **arguments)(self)
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         """Return an array for work in this queue's order, which lets memory be reused at once."""
@@ -128,28 +132,27 @@ class Device(ABC):
     """In one launch."""
 
     def __init__(self) -> None:
-        self._programs: dict[str, Program] = {}
+        self._functions: dict[tuple[str, int], Any] = {}
         self._modules: dict[bytes, Any] = {}
         """A driver may go on reading a binary, so the keys must live as long as the modules."""
 
-    @cached_property
+    @remembered
     def compiler(self) -> Compiler:
         return compiler_for(self.target)
 
     def load(self, source: Source) -> Program:
         """Return a kernel, from memory, the cache or the compiler."""
-        if source.text not in self._programs:
+        if (key := (source.text, source.shared_bytes)) not in self._functions:
             binary = self.compiler.build(source.text)
             with self.current():
                 if binary not in self._modules:
                     self._modules.setdefault(binary, self.load_module(binary))
-                function = self.find_function(self._modules[binary], source)
-            self._programs[source.text] = Program(source, function)
-        return self._programs[source.text]
+                self._functions[key] = self.find_function(self._modules[binary], source)
+        return Program(source, self._functions[key])
 
     def compile_ahead(self, sources: Iterable[Source]) -> None:
         """Compile side by side what `load` will be asked for."""
-        if texts := [each.text for each in sources if each.text not in self._programs]:
+        if texts := [x.text for x in sources if (x.text, x.shared_bytes) not in self._functions]:
             self.compiler.build_ahead(texts)
 
     def resident_blocks(self, program: Program) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from smm._core.arrays import DEFAULT_STREAM, Array, is_from, look_at, stream_handle
 from smm._core.errors import DeviceError, SmmMemoryError
-from smm._devices.device import Device, Queue
+from smm._devices.device import Device, Queue, Timing
 
 MOST_IDLE_BYTES = 128 * 2**20
 """What a GPU keeps for reuse of the dropped arrays from `Device.empty`."""
@@ -58,6 +58,23 @@ class GpuDevice(Device):
     is_host = False
     allocation_errors: tuple[type[Exception], ...] = (MemoryError, RuntimeError)
     """What the arrays' libraries raise when they cannot allocate. Each has its own."""
+
+    _stopwatch: Any
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        copy = self.empty(array.shape, array.dtype)
+        if array.nbytes:
+            with self.current():
+                self.send(copy.pointer, np.asarray(array, order="C"))
+        return copy
+
+    @abstractmethod
+    def send(self, pointer: int, memory: NDArray[Any]) -> None:
+        """Copy host memory to a new array, and wait until it is there."""
+
+    def time(self, call: Callable[[], object], repeat: int) -> Timing:
+        timing: Timing = self._stopwatch.time(call, repeat)
+        return timing
 
     def empty_like(self, like: Any, shape: tuple[int, ...], dtype: Any, stream: Any = None) -> Any:
         try:

@@ -33,7 +33,9 @@ def team_kernel(template: str, dtype: Any = None, **settings: Any) -> TeamKernel
     Its name tells them all, as in smm_sparse_move_float64_transposes.
     """
     words = [key if value is True else str(value) for key, value in settings.items() if value]
-    name = "_".join(filter(None, ["smm", template.replace("/", "_"), str(dtype or ""), *words]))
+    name = "_".join(
+        filter(None, ["smm", template.replace("/", "_"), dtype and np.dtype(dtype).name, *words])
+    )
     return functools.cache(
         partial(render, template, name, dtype=dtype, threads=_GPU_THREADS, **settings)
     )

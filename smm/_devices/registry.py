@@ -34,21 +34,19 @@ def named_device(device: Any, argument: str = "device") -> Device:
     return _opened[name]
 
 
-def device_for(device: Any, *operands: Array) -> Device:
+def device_for(device: Any, *arrays: Array) -> Device:
     """Return the device for a call's `device` argument and its arrays, all on one side."""
-    first = operands[0]
+    first = arrays[0]
     if not first.on_device:
         return named_device("cpu" if device is None else device)
-    platform, ordinal = (
-        (_platform_of(operands), None) if device is None else _parse(device, "device")
-    )
+    platform, ordinal = (_platform_of(arrays), None) if device is None else _parse(device, "device")
     if platform == "cpu":
         raise SmmValueError(
             f"device is {device!r}, but {first.name} is on a GPU; leave device out, or pass "
             "NumPy arrays"
         )
     if ordinal is None:
-        placed = next((each for each in operands if each.nbytes or each.ordinal is not None), None)
+        placed = next((each for each in arrays if each.nbytes or each.ordinal is not None), None)
         ordinal = _module(platform).ordinal_of(placed) if placed else 0
     return named_device(f"{platform}:{ordinal}")
 
@@ -152,11 +150,11 @@ def _open_gpu(platform: str, ordinal: int) -> Device:
     return device
 
 
-def _platform_of(operands: Sequence[Array]) -> str:
+def _platform_of(arrays: Sequence[Array]) -> str:
     """Device arrays do not name their platform. Beside CUDA, HIP is asked if it is in use."""
     if not _has_amd_driver():
         return "cuda"
-    if any(name.startswith("hip") for name in list(_opened)) and any(map(_hip().knows, operands)):
+    if any(name.startswith("hip") for name in list(_opened)) and any(map(_hip().knows, arrays)):
         return "hip"
     return "cuda" if _driver() else "hip"
 

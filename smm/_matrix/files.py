@@ -46,11 +46,11 @@ def load(name: Any, device: str | None) -> Values:
             f"{path} has format version {version}, but this smm reads version "
             f"{VERSION}; upgrade smm"
         )
-    backend_name = chosen_device(device).name
+    device = chosen_device(device).name
     try:
         row_sizes, col_sizes, indptr, indices, data = (arrays[key] for key in _ARRAYS)
         data = data.astype(data.dtype.newbyteorder("="), copy=False)
-        return conversions.from_blocks(row_sizes, col_sizes, indptr, indices, data, backend_name)
+        return conversions.from_blocks(row_sizes, col_sizes, indptr, indices, data, device)
     except KeyError as error:
         raise SmmValueError(f"{path} is damaged: {error} is missing; save it again") from None
     except (SmmValueError, SmmTypeError, SmmIndexError) as error:

@@ -174,13 +174,14 @@ class Matrix(ABC):
 
 def checked_pair(first: Any, second: Any, names: Sequence[str] = "AB") -> tuple[Values, Values]:
     """Return the values of two matrices of one kind and dtype on one device."""
-    kind = next((each._kind for each in (first, second) if isinstance(each, Matrix)), "BlockMatrix")
-    for name, matrix in zip(names, (first, second), strict=True):
+    kind = getattr(first, "_kind", None) or getattr(second, "_kind", "BlockMatrix")
+    for name, matrix in (names[0], first), (names[1], second):
         if not isinstance(matrix, Matrix) or matrix._kind != kind:
             raise SmmTypeError(f"{name} has type {type(matrix).__name__}; pass a {kind}")
-    check_same("device", names[0], first.device, names[1], second.device)
-    check_same("dtype", names[0], first.dtype, names[1], second.dtype)
-    return first._values, second._values
+    x, y = first._values, second._values
+    check_same("device", names[0], x.pattern.device.name, names[1], y.pattern.device.name)
+    check_same("dtype", names[0], x.data.dtype, names[1], y.data.dtype)
+    return x, y
 
 
 def checked_factors(A: Any, B: Any) -> tuple[Values, Values]:

@@ -9,7 +9,7 @@ from smm._core.checks import check_eps, check_factor, check_switch
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._devices.device import Queue
 from smm._matrix.matrix import BlockMatrix, as_scalar
-from smm._matrix.operators import M, checked_alike, checked_factors, checked_pair, operation
+from smm._matrix.operators import M, Matrix, checked_alike, checked_factors, checked_pair, operation
 from smm._sparse.elementwise import add, filtered
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
@@ -37,8 +37,8 @@ def matmul(
     """
     update = checked_update(A, B, alpha, beta, out, eps, keep_pattern)
     with A._queue() as queue:
-        old = None if out is None else out._values
-        return returned(A._with(update.apply(queue, A._values, B._values, old, multiply)), out)
+        result = update.apply(queue, A._values, B._values, _values_of(out), multiply)
+    return returned(A._with(result), out)
 
 
 @operation
@@ -81,8 +81,7 @@ class MatmulPlan:
                 raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
         update = checked_update(A, B, alpha, beta, out)
         with A._queue() as queue:
-            old = None if out is None else out._values
-            result = update.apply(queue, a, b, old, lambda *given: self._product(*given[:4]))
+            result = update.apply(queue, a, b, _values_of(out), self._product)
         return returned(BlockMatrix(result), out)
 
     def __reduce__(self) -> Any:
@@ -153,6 +152,10 @@ def checked_update(
     if update.keep_pattern and out is None:
         raise SmmValueError("keep_pattern needs out, whose pattern it keeps")
     return update
+
+
+def _values_of(out: Matrix | None) -> Values | None:
+    return None if out is None else out._values
 
 
 def returned(result: M, out: M | None) -> M:

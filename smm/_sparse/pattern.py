@@ -1,7 +1,6 @@
 """Which blocks a matrix has, in block CSR with sorted columns, and where their elements lie."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from smm._core.arrays import Array
 from smm._core.integers import starts_of
+from smm._core.memo import remembered
 from smm._devices.device import Device
 from smm._sparse.axis import Axis, check_block_count
 
@@ -49,12 +49,12 @@ class Pattern:
     def __len__(self) -> int:
         return int(self.host_indptr[-1])
 
-    @cached_property
+    @remembered
     def filled_rows(self) -> int:
         """The rows that have blocks, or 1. A rank's share of a matrix has few."""
         return max(int(np.count_nonzero(np.diff(self.host_indptr))), 1)
 
-    @cached_property
+    @remembered
     def host_indices(self) -> NDArray[np.int32]:
         return self.device.download(self.indices)
 

@@ -57,8 +57,8 @@ class Product:
         )
         inherit_orders(result, a.pattern, b.pattern)
 
-    def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
-        """Start the numeric phase."""
+    def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex, *_: Any) -> Values:
+        """Start the numeric phase. It may stand in for `multiply`, whose options it has already."""
         # The zeros in a panel would spread an inf or a NaN to blocks that it does not belong to.
         return self.method(queue, a, b, alpha) or BlockwiseProduct(
             queue, self.factors, self._result, a.dtype, keep=False

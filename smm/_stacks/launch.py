@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -123,11 +123,11 @@ class _GpuLaunch(StackLaunch):
         self._program = device.load(render_kernel(kernel))
         self._task_entries = parameters.task_entries(config, entries, device.multiprocessors)
 
-    def _bind(self, tasks: int, **arguments: Any) -> Launch:
+    def _grid(self, tasks: int) -> int:
         grid = self._config.thread_blocks(tasks)
         if grid * self._config.warps > self._device.most_warps:
             raise SmmValueError(f"the stack makes {tasks:,} tasks, too many for a launch; split it")
-        return Launch(self._program, grid, tasks=tasks, **arguments)
+        return grid
 
     def _marked(self, entries: Indices, first: Indices, end: Indices) -> Indices:
         """Return the entries of these tasks, with the marks that a hinted kernel reads."""
@@ -152,7 +152,8 @@ class AtomicLaunch(_GpuLaunch):
                 entries = self._marked(entries, first, np.append(first[1:], np.int32(count)))
             entries = device.upload(entries)
         tasks = ceil_div(count, chunk)
-        self._launch = self._bind(tasks, entries=entries, entry_count=count, chunk=chunk)
+        stack = {"entries": entries, "entry_count": count, "chunk": chunk, "tasks": tasks}
+        self._launch = Launch(self._program, self._grid(tasks), **stack)
 
     def __call__(
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
@@ -174,9 +175,10 @@ class DeterministicLaunch(_GpuLaunch):
             entries = self._marked(entries, table[:, 0], table[:, 1])
         self._slots = segments.slots * self._config.warp_tiles
         self._slot_values = self._config.tile.accumulators * self._config.warp
-        self._stack = {"entries": device.upload(entries), "segments": device.upload(table)}
-        self._tasks = len(table)
-        self._bind(self._tasks)  # Refuses too many tasks now.
+        self._bind = partial(
+            Launch, self._program, self._grid(len(table)), tasks=len(table),
+            entries=device.upload(entries), segments=device.upload(table),
+        )  # fmt: skip
         self._launches: dict[Hashable, Launch] = {}
 
     def __call__(
@@ -193,4 +195,4 @@ class DeterministicLaunch(_GpuLaunch):
             partials = self._device.empty(self._slots * self._slot_values, self._config.summed)
             queue.clear(tickets := self._device.empty(self._slots, np.uint32))
             queue.hold(tickets)
-        return self._bind(self._tasks, partials=partials, tickets=tickets, **self._stack)
+        return self._bind(partials=partials, tickets=tickets)

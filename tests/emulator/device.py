@@ -9,6 +9,7 @@ import numpy as np
 
 from smm._codegen.targets import gpu_target
 from smm._core.arrays import DEFAULT_STREAM, Array, stream_handle
+from smm._devices.device import Device
 from smm._devices.gpu import GpuDevice, GpuQueue
 
 from .compiler import HostCompiler, load_library, runtime
@@ -94,10 +95,10 @@ class EmulatedDevice(GpuDevice):
         start = _GUARD_BYTES - memory.ctypes.data % _ALIGNMENT
         return self.adopt(memory[start : start + nbytes].view(dtype).reshape(shape))
 
-    def upload(self, array):
-        uploaded = self.empty(array.shape, array.dtype)
-        uploaded.owner[...] = array
-        return uploaded
+    def send(self, pointer, memory):
+        memory_at(pointer, memory.nbytes)[:] = memory.reshape(-1).view(np.uint8)
+
+    time = Device.time
 
     def describe(self):
         return f"{self.name}, an emulated {self.target.arch}, {self.compiler.version}"

@@ -140,13 +140,19 @@ __device__ __forceinline__ int lesser(int x, int y) { return x < y ? x : y; }
 using stored = double;  // in C
 
 // One row or column of a CTA tile: its block's rank in the order, its index there, and the block's size.
-struct __attribute__((aligned(8))) Place { int rank; unsigned short index, size; };
+struct __attribute__((aligned(8))) Place {
+  int rank;
+  unsigned short index, size;
+};
 
 struct __attribute__((aligned(8))) CtaTile { int row, column; };
 
 // A stretch of k in a panel of A and one of B: their first lines, and a bit for each fragment that
 // they have, A's in the low half.
-struct __attribute__((aligned(16))) KTile { unsigned a, b, fragments; int depth; };
+struct __attribute__((aligned(16))) KTile {
+  unsigned a, b, fragments;
+  int depth;
+};
 
 // Where line `t` of a step along k keeps a row or column. The swizzle spreads a load over all banks.
 // Of 16, those that are 8 apart are neighbours, since one lane wants both.

@@ -24,31 +24,31 @@ class Context:
         self._placed: dict[int, int] = {}
         """The identity of the array that was last found here at each pointer."""
 
-    def check_placement(self, operands: Iterable[Array]) -> None:
+    def check_placement(self, arrays: Iterable[Array]) -> None:
         """Refuse memory that this context's kernels cannot use, or cannot be ordered with."""
-        for each in operands:
+        for each in arrays:
             if each.ordinal != self.ordinal and self._placed.get(each.pointer) != id(each.owner):
                 self._check_new(each)
 
-    def _check_new(self, operand: Array) -> None:
-        ordinal, context = operand.ordinal, None
+    def _check_new(self, array: Array) -> None:
+        ordinal, context = array.ordinal, None
         if ordinal is None:
-            if not operand.nbytes:
+            if not array.nbytes:
                 return
-            ordinal, context = libcuda.place_of(operand.pointer)
+            ordinal, context = libcuda.place_of(array.pointer)
         if ordinal != self.ordinal:
             place = "in memory that CUDA does not know" if ordinal is None else f"on cuda:{ordinal}"
             raise SmmValueError(
-                f"{operand.name} is {place}, but the work runs on cuda:{self.ordinal}; move it"
+                f"{array.name} is {place}, but the work runs on cuda:{self.ordinal}; move it"
             )
         if context and context != self.handle:
             raise SmmValueError(
-                f"{operand.name} belongs to a CUDA context of its own, but smm uses the primary "
+                f"{array.name} belongs to a CUDA context of its own, but smm uses the primary "
                 "one; import pycuda.autoprimaryctx in place of pycuda.autoinit"
             )
         if len(self._placed) >= _MOST_PLACED:
             self._placed.clear()
-        self._placed[operand.pointer] = id(operand.owner)
+        self._placed[array.pointer] = id(array.owner)
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -3,9 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,12 +14,13 @@ from smm._codegen.source import Source
 from smm._codegen.targets import gpu_target
 from smm._core.arrays import Array, is_from
 from smm._core.errors import DeviceError, SmmValueError
+from smm._core.memo import remembered
 from smm._devices.cuda import libcuda
 from smm._devices.cuda.context import Context
 from smm._devices.cuda.memory import Memory
 from smm._devices.cuda.queue import CudaQueue
 from smm._devices.cuda.streams import Streams
-from smm._devices.device import Program, Timing
+from smm._devices.device import Program
 from smm._devices.gpu import GpuDevice, fork_message, new_array
 from smm._devices.stopwatch import Stopwatch
 
@@ -42,14 +41,14 @@ def device_count() -> int:
     return int(driver.Device.count())
 
 
-def ordinal_of(operand: Array) -> int:
+def ordinal_of(array: Array) -> int:
     """Return the GPU that holds an array."""
-    if operand.ordinal is not None:
-        return operand.ordinal
-    ordinal, _ = libcuda.place_of(operand.pointer)
+    if array.ordinal is not None:
+        return array.ordinal
+    ordinal, _ = libcuda.place_of(array.pointer)
     if ordinal is None:
         raise SmmValueError(
-            f"{operand.name} points to memory that CUDA does not know; pass a live device array"
+            f"{array.name} points to memory that CUDA does not know; pass a live device array"
         )
     return ordinal
 
@@ -118,19 +117,12 @@ class CudaDevice(GpuDevice):
             raise SmmValueError("PyCUDA has no context on this thread to allocate in; push one")
         return sys.modules["pycuda.gpuarray"].empty(shape, dtype, allocator=like.allocator)
 
-    def upload(self, array: NDArray[Any]) -> Array:
-        array = np.asarray(array, order="C")
-        copy, stream = self.empty(array.shape, array.dtype), self._streams.uploads
-        if array.nbytes:
-            with self.current():
-                libcuda.copy_bytes(copy.pointer, array.ctypes.data, array.nbytes, stream.handle)
-                stream.synchronize()
-        return copy
+    def send(self, pointer: int, memory: NDArray[Any]) -> None:
+        stream = self._streams.uploads
+        libcuda.copy_bytes(pointer, memory.ctypes.data, memory.nbytes, stream.handle)
+        stream.synchronize()
 
-    def time(self, call: Callable[[], object], repeat: int) -> Timing:
-        return self._stopwatch.time(call, repeat)
-
-    @cached_property
+    @remembered
     def _stopwatch(self) -> Stopwatch:
         with self.current():
             opened, events = driver.pagelocked_zeros(1, np.int32), (driver.Event(), driver.Event())

@@ -118,4 +118,5 @@ def occupancy(binary: bytes, source: Source) -> int:
     _get_function(byref(function), module, source.name.encode())
     _set_attribute(function, _MOST_DYNAMIC_SHARED_BYTES, source.shared_bytes)
     _occupancy(byref(blocks), function, source.threads, source.shared_bytes)
+    _function("cuModuleUnload", c_void_p)(module)
     return blocks.value

@@ -122,6 +122,7 @@ class CudaQueue(GpuQueue):
         if joined != DEFAULT_STREAM and self._stream is None:
             self._stream, self._handle = streams.side_of(joined)
             streams.order_after(joined, self._handle)
+            self.order = self.order, self._handle
         if self._producers and not streams.thread.is_capturing:
             for producer in self._producers:
                 streams.order_after(producer, self._handle)

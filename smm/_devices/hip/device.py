@@ -1,10 +1,9 @@
 """The HIP back end: hiprtc compiles, and hip-python loads and launches."""
 
 import ctypes
-import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -16,7 +15,8 @@ from smm._codegen.source import Source
 from smm._codegen.targets import gpu_target
 from smm._core.arrays import DEFAULT_STREAM, Array
 from smm._core.errors import DeviceError, SmmMemoryError, SmmValueError
-from smm._devices.device import Program, Queue, Timing
+from smm._core.memo import remembered
+from smm._devices.device import Program, Queue
 from smm._devices.gpu import IDLE_SHARE, MOST_IDLE_BYTES, GpuDevice, new_array
 from smm._devices.hip.memory import Buffer, Pool
 from smm._devices.hip.placement import knows, ordinal_of
@@ -83,16 +83,9 @@ class HipDevice(GpuDevice):
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         return new_array(partial(self._allocate, self._pools[0]), shape, dtype, DEFAULT_STREAM)
 
-    def upload(self, array: NDArray[Any]) -> Array:
-        array = np.asarray(array, order="C")
-        copy, kind = self.empty(array.shape, array.dtype), hip.hipMemcpyKind.hipMemcpyHostToDevice
-        if array.nbytes:
-            with self.current():
-                call("hipMemcpy", copy.pointer, array.ctypes.data, array.nbytes, kind)
-        return copy
-
-    def time(self, call: Callable[[], object], repeat: int) -> Timing:
-        return self._stopwatch.time(call, repeat)
+    def send(self, pointer: int, memory: NDArray[Any]) -> None:
+        kind = hip.hipMemcpyKind.hipMemcpyHostToDevice
+        call("hipMemcpy", pointer, memory.ctypes.data, memory.nbytes, kind)
 
     def synchronize(self) -> None:
         with self.current():
@@ -104,7 +97,7 @@ class HipDevice(GpuDevice):
             for pool in self._pools:
                 pool.trim()
 
-    @functools.cached_property
+    @remembered
     def _stopwatch(self) -> Stopwatch:
         with self.current():
             # Only in coherent memory does a running kernel see what the host writes.

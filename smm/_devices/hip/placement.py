@@ -9,32 +9,32 @@ from smm._devices.hip.runtime import ask, check_process, hip
 _TYPES = hip.hipMemoryType
 
 
-def knows(operand: Array) -> bool:
+def knows(array: Array) -> bool:
     """Tell whether an array lies in memory that HIP has allocated."""
-    return bool(operand.pointer) and _place_of(operand).type != _TYPES.hipMemoryTypeUnregistered
+    return bool(array.pointer) and _place_of(array).type != _TYPES.hipMemoryTypeUnregistered
 
 
-def ordinal_of(operand: Array) -> int:
+def ordinal_of(array: Array) -> int:
     """Return the GPU that holds an array, and refuse memory that the kernels cannot use."""
-    if not operand.nbytes and not knows(operand):
-        return operand.ordinal or 0
-    place = _place_of(operand)
+    if not array.nbytes and not knows(array):
+        return array.ordinal or 0
+    place = _place_of(array)
     if place.type == _TYPES.hipMemoryTypeUnregistered:
         raise SmmValueError(
-            f"{operand.name} points to memory that HIP does not know; pass a live device array, "
+            f"{array.name} points to memory that HIP does not know; pass a live device array, "
             "and import its library before smm first uses the GPU"
         )
     # In any other memory, gfx90a drops floating-point atomic adds without a word.
     fine_grained = place.allocationFlags & hip.hipDeviceMallocFinegrained
     if place.type != _TYPES.hipMemoryTypeDevice or fine_grained:
         raise SmmValueError(
-            f"{operand.name} is in managed, page-locked or fine-grained memory; pass an array "
+            f"{array.name} is in managed, page-locked or fine-grained memory; pass an array "
             "from hipMalloc"
         )
     return int(place.device)
 
 
-def _place_of(operand: Array) -> Any:
+def _place_of(array: Array) -> Any:
     check_process()
     nowhere = hip.hipPointerAttribute_t()
-    return ask("hipPointerGetAttributes", nowhere, operand.pointer) if operand.pointer else nowhere
+    return ask("hipPointerGetAttributes", nowhere, array.pointer) if array.pointer else nowhere

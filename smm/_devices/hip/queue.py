@@ -80,9 +80,9 @@ class HipQueue(GpuQueue):
             call("hipEventRecord", self._link, earlier)
             call("hipStreamWaitEvent", later, self._link, 0)
 
-    def _check_placement(self, operand: Array) -> None:
-        if operand.nbytes and (ordinal := ordinal_of(operand)) != self._ordinal:
+    def _check_placement(self, array: Array) -> None:
+        if array.nbytes and (ordinal := ordinal_of(array)) != self._ordinal:
             raise SmmValueError(
-                f"{operand.name} is on hip:{ordinal}, but the work runs on "
+                f"{array.name} is on hip:{ordinal}, but the work runs on "
                 f"hip:{self._ordinal}; move it"
             )

@@ -33,6 +33,8 @@ class BlockwiseProduct:
                 for rows in self._tasks.row_classes
             }
             device.compile_ahead(source for _, source in self._kernels.values())
+            for _, source in self._kernels.values():
+                device.load(source)
 
     def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
         if not self._tasks.length:

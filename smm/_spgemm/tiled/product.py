@@ -41,6 +41,7 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         keep: bool,
     ) -> None:
         self._result, self._config, self._a, self._b = result, config, a, b
+        queue.device.load(tile_kernel(config))
         words = queue.zeros(2, np.uint32)
         self._next_tile = words.view(0, 1)
         """Every launch leaves it at zero for the next, which follows on the same stream."""
