@@ -20,9 +20,11 @@ from numpy.typing import DTypeLike, NDArray
 from smm._codegen import cache
 from smm._codegen.compilers import CCompiler
 from smm._codegen.source import Source
+from smm._codegen.targets import Target
 from smm._core.arrays import Array, look_at, stream_handle
 from smm._core.errors import CompileError
 from smm._core.integers import ceil_div, round_up
+from smm._core.memo import remembered
 from smm._core.threads import run_on_threads, thread_count
 from smm._devices.device import Device, Launch, Queue
 
@@ -53,8 +55,16 @@ class CpuDevice(Device):
 
     def __init__(self) -> None:
         super().__init__()
-        self.compiler = compiler = CCompiler()
-        self.target, self.model = compiler.target, processor_model()
+        self.model = processor_model()
+
+    @remembered
+    def compiler(self) -> CCompiler:  # type: ignore[override]
+        """Found on first use: the host's memory serves a GPU without it."""
+        return CCompiler()
+
+    @remembered
+    def target(self) -> Target:  # type: ignore[override]
+        return self.compiler.target
 
     def queue(self, stream: Any = None, *arrays: Array) -> AbstractContextManager[Queue]:
         if stream is not None:
