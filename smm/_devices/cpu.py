@@ -58,12 +58,12 @@ class CpuDevice(Device):
         self.model = processor_model()
 
     @remembered
-    def compiler(self) -> CCompiler:  # type: ignore[override]
+    def compiler(self) -> CCompiler:
         """Found on first use: the host's memory serves a GPU without it."""
         return CCompiler()
 
     @remembered
-    def target(self) -> Target:  # type: ignore[override]
+    def target(self) -> Target:
         return self.compiler.target
 
     def queue(self, stream: Any = None, *arrays: Array) -> AbstractContextManager[Queue]:
