@@ -10,7 +10,7 @@ import smm
 from smm._bench.inputs.files import autotuned_triplets
 from smm._codegen.targets import cpu_target, gpu_target
 from smm._core.checks import DTYPES
-from smm._stacks.kernels.catalogue import by_rule, from_settings, to_settings
+from smm._stacks.kernels.catalogue import all_guesses, by_rule, from_settings, to_settings
 from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
 from smm._stacks.selection.choice import choose_kernel
 from smm._stacks.selection.tables import SHIPPED_DIRECTORY, Table, Tuned, add_to_table, read_table
@@ -168,3 +168,15 @@ def test_a_link_to_a_missing_table_is_named(table):
     table.with_name("gone.jsonl").symlink_to("nowhere")
     with pytest.raises(smm.SmmError, match=r"gone\.jsonl"):
         chosen()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
+def test_where_float64_is_slow_the_rules_spare_the_padding_of_tensor_cores(arch, dtype):
+    target, is_slow = gpu_target("cuda", arch), arch in ("sm_86", "sm_89", "sm_120")
+    padded = [(side,) * 3 for side in (4, 5, 6, 9, 10, 11, 12, 13)] + [(8, 8, 1), (96, 96, 2)]
+    for triplet in [*padded, (7, 7, 7), (8, 8, 8), (16, 16, 16), (96, 96, 96)]:
+        problem = make_problem(triplet, dtype)
+        engines = [kernel.parameters.engine for kernel in all_guesses(problem, target)]
+        assert engines[0] == ("fma" if is_slow and triplet in padded else "mma")
+        assert set(engines) == ({"fma", "mma"} if is_slow else {"mma"})

@@ -1,14 +1,14 @@
 """How a warp multiplies: on NVIDIA's tensor cores, on AMD's matrix cores, or by multiply-adds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from smm._codegen.targets import Target
 from smm._core.errors import UnfitError
-from smm._core.integers import ceil_div
+from smm._core.integers import ceil_div, round_up
 
 ENGINES = ("mma", "mfma", "mfma4", "fma")
 
@@ -29,45 +29,49 @@ class Engine:
     summed: np.dtype[Any]
     pairs_rows: bool = False
     """Whether one instruction takes two fragments, one above the other, in the time of one."""
+    slowness: float = field(default=1, repr=False)
+    """The time for a multiply-add, where the card's fastest engine takes 1."""
 
     @property
     def value_bytes(self) -> int:
         return self.summed.itemsize
 
-    @property
-    def slowness(self) -> int:
-        """The time for a multiply-add, where the card's fastest engine takes 1."""
-        return 2 if self.name == "mfma4" or (self.name == "fma" and self.summed.char in "dD") else 1
-
 
 def make_engine(name: str, dtype: np.dtype[Any], target: Target) -> Engine:
     """Return an engine. On tensor and matrix cores, single precision is summed in double."""
     if name == "fma":
-        return Engine("fma", 8, target.warp // 8, 1, 1, dtype, dtype)
+        slowness = 1.2 if fma_rivals_mma(dtype, target) else 2 if dtype.char in "dD" else 1
+        return Engine("fma", 8, target.warp // 8, 1, 1, dtype, dtype, slowness=slowness)
     if name not in _matrix_engines(dtype, target):
         raise UnfitError
     side, wide = _FRAGMENT_SIDES[name], np.promote_types(dtype, np.float64)
-    return Engine(name, side, side, 4, side**2 // target.warp, dtype, wide, target.capability >= 90)
+    pairs_rows, slowness = target.capability >= 90, 2 if name == "mfma4" else 1
+    return Engine(name, side, side, 4, side**2 // target.warp, dtype, wide, pairs_rows, slowness)
 
 
 def usable_engines(dtype: np.dtype[Any], target: Target) -> list[Engine]:
     """Return the engines worth trying for a dtype, the likelier first."""
     names = _matrix_engines(dtype, target)
-    if not names or dtype.char in "fF":
+    if not names or dtype.char in "fF" or fma_rivals_mma(dtype, target):
         names += ("fma",)
     return [make_engine(name, dtype, target) for name in names]
 
 
-def engines_for_shape(m: int, n: int, dtype: np.dtype[Any], target: Target) -> list[Engine]:
+def engines_for_shape(m: int, n: int, k: int, dtype: np.dtype[Any], target: Target) -> list[Engine]:
     """The same for one shape, with small fragments first if they spare more than they cost."""
     engines = usable_engines(dtype, target)
 
-    def cost(engine: Engine) -> int:
+    def cost(engine: Engine) -> float:
         padded = WarpTile(engine, ceil_div(m, engine.rows), ceil_div(n, engine.columns))
-        return padded.rows * padded.columns * engine.slowness
+        return padded.rows * padded.columns * round_up(k, engine.step) * engine.slowness
 
-    matrix = len(_matrix_engines(dtype, target))
-    return [*sorted(engines[:matrix], key=cost), *engines[matrix:]]
+    rivals = len(_matrix_engines(dtype, target)) + fma_rivals_mma(dtype, target)
+    return [*sorted(engines[:rivals], key=cost), *engines[rivals:]]
+
+
+def fma_rivals_mma(dtype: np.dtype[Any], target: Target) -> bool:
+    """Where float64 is slow, it is about as slow on the tensor cores."""
+    return dtype.char in "dD" and target.has_tensor_cores and not target.has_fast_float64
 
 
 def _matrix_engines(dtype: np.dtype[Any], target: Target) -> tuple[str, ...]:

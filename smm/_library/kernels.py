@@ -93,8 +93,8 @@ def _general_for_cpu(element: ElementType, target: Target) -> tuple[StackKernel,
 def _general_for_gpu(element: ElementType, target: Target) -> Iterable[tuple[StackKernel, str]]:
     """Yield a kernel for each size of tile, laid out as a direct kernel for one such tile."""
     for side in _GPU_TILES:
-        square = dbcsr_problem(Triplet(side, side, 1), element.dtype)
-        engine = engines_for_shape(*square.triplet[:2], square.numpy_dtype, target)[0]
+        cube = dbcsr_problem(Triplet(side, side, side), element.dtype)
+        engine = engines_for_shape(*cube.triplet, cube.numpy_dtype, target)[0]
         tile = WarpTile(engine, side // engine.rows, side // engine.columns)
         if (tile.rows, tile.columns) != (
             side,

@@ -108,7 +108,7 @@ class Direct(GpuParameters):
             return []
         return [
             cls._guess(problem, engine, extent, registers)
-            for engine in engines_for_shape(*problem.triplet[:2], problem.numpy_dtype, target)
+            for engine in engines_for_shape(*problem.triplet, problem.numpy_dtype, target)
             for extent, registers in ((32, 72), (32, 144), (16, 64))
         ]
 

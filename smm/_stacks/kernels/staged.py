@@ -6,7 +6,14 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple, Self
 
-from smm._codegen.engines import ENGINES, Engine, WarpTile, engines_for_shape, make_engine
+from smm._codegen.engines import (
+    ENGINES,
+    Engine,
+    WarpTile,
+    engines_for_shape,
+    fma_rivals_mma,
+    make_engine,
+)
 from smm._codegen.targets import Target
 from smm._core.errors import UnfitError
 from smm._core.integers import ceil_div, split_evenly
@@ -150,10 +157,10 @@ class Staged(GpuParameters):
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target) -> Sequence[Self]:
-        engine = engines_for_shape(*problem.triplet[:2], problem.numpy_dtype, target)[
-            0
-        ]  # The tuner reaches others as neighbours.
+        engine, *rivals = engines_for_shape(*problem.triplet, problem.numpy_dtype, target)
         first, *others = cls._tilings(problem, target, engine)
+        if fma_rivals_mma(problem.numpy_dtype, target):  # Else the tuner may step to the rivals.
+            others += cls._tilings(problem, target, rivals[0])[:1]
         found = list(islice(first._pipelines(problem, target), 3))
         for other in others:
             found += islice(other._pipelines(problem, target), 1)
