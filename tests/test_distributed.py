@@ -6,6 +6,7 @@ Most of the tests are in on_ranks.py, which one launch runs for each number of r
 import json
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from programs import on_ranks, run
 from scipy import linalg
 
 from smm._bench.patterns import BlockPattern, generate_pattern
+from smm._codegen.targets import gpu_target
+from smm._distributed import library
 
 TESTS = Path(__file__).parent
 EXAMPLE = TESTS.parent / "examples" / "purification.py"
@@ -61,6 +64,28 @@ def test_importing_does_not_start_mpi_and_its_absence_gets_a_remedy():
             print(error)
     """
     assert "pip install mpi4py" in run(program, prelude="")
+
+
+@pytest.mark.parametrize(
+    ("vendor", "setting", "expected"),
+    [
+        (("Open MPI", (4, 1, 6)), "", False),
+        (("Open MPI", (4, 1, 6)), "1", True),
+        (("Open MPI", (5, 0, 0)), "", True),
+        (("MPICH", (4, 2, 0)), "", True),
+    ],
+)
+def test_the_yes_of_open_mpi_4_to_device_buffers_is_not_believed(
+    monkeypatch, vendor, setting, expected
+):
+    module = SimpleNamespace(__file__="", get_vendor=lambda: vendor)
+    says_yes = SimpleNamespace(MPIX_Query_cuda_support=lambda: 1)
+    monkeypatch.setattr(library, "mpi", lambda: module)
+    monkeypatch.setattr(library, "ctypes", SimpleNamespace(CDLL=lambda name: says_yes))
+    monkeypatch.setattr(library, "_supports", library._supports.__wrapped__)
+    monkeypatch.setenv("SMM_MPI_DEVICE_BUFFERS", setting)
+    gpu = SimpleNamespace(is_host=False, target=gpu_target("cuda", "sm_90"))
+    assert library.reaches(gpu) == expected
 
 
 def test_purification_gives_one_band_energy_on_one_rank_and_on_four():

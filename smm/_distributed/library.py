@@ -35,6 +35,9 @@ def reaches(device: Device) -> bool:
 @functools.cache
 def _supports(platform: str) -> bool:
     """Ask the library that mpi4py is linked to. MPICH and Open MPI share these extensions."""
+    vendor, version = mpi().get_vendor()
+    if vendor == "Open MPI" and version < (5,):
+        return False  # It tells how it was built, even if that support is switched off.
     library = ctypes.CDLL(mpi().__file__)
     names = ("hip", "rocm") if platform == "hip" else (platform,)
     queries = (getattr(library, f"MPIX_Query_{name}_support", None) for name in names)
