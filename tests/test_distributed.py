@@ -88,6 +88,32 @@ def test_the_yes_of_open_mpi_4_to_device_buffers_is_not_believed(
     assert library.reaches(gpu) == expected
 
 
+AFTER_FINALIZE = """
+import gc, smm
+from mpi4py import MPI
+from smm.distributed import DistributedMatrix, local_device
+A = DistributedMatrix.identity([2, 3], device="cpu")
+B = DistributedMatrix.identity([2, 3], MPI.COMM_WORLD.Dup(), device="cpu")
+MPI.Finalize()
+uses = "A@A A+A A-A -A 2*A A/2 A.T A.H A.filter(1) A.trace() A.norm() A.gershgorin() A.gather()"
+uses += " A.identity_like() smm.matmul(A,A) smm.vdot(A,A) B.T local_device() A.scatter(A.local)"
+for use in uses.split():
+    try:
+        eval(use)
+    except smm.SmmError as error:
+        assert "MPI is not running" in str(error), use
+    else:
+        raise AssertionError(use)
+repr(A.copy()), A.local.to_dense(), A.owners, A.comm, A.nblocks
+del B
+gc.collect()
+"""
+
+
+def test_after_mpi_has_ended_a_matrix_raises_and_nothing_aborts():
+    assert on_ranks(2, "-c", AFTER_FINALIZE) == ("", "")
+
+
 def test_purification_gives_one_band_energy_on_one_rank_and_on_four():
     system = runpy.run_path(str(EXAMPLE))["model"](40)
     levels = linalg.eigh(system["H"], system["S"], eigvals_only=True)

@@ -56,6 +56,7 @@ class Communicator:
         if self._call is not None:
             yield
             return
+        _check_running()
         if not self._comm:
             raise SmmValueError("the matrix's communicator has been freed; free it last")
         self._call, self._all_know = call, False
@@ -169,9 +170,8 @@ class Communicator:
 
 def communicator_of(comm: Any) -> Communicator:
     """Return the ranks for a user's communicator, or for all ranks. They live as long as it."""
+    _check_running()
     MPI = mpi()
-    if not MPI.Is_initialized() or MPI.Is_finalized():
-        raise SmmValueError("MPI is not running; use smm between MPI.Init() and MPI.Finalize()")
     comm = MPI.COMM_WORLD if comm is None else comm
     if not isinstance(comm, MPI.Intracomm) or not comm:
         raise SmmTypeError(f"comm is {comm!r}; pass an mpi4py intracommunicator that is not null")
@@ -179,6 +179,12 @@ def communicator_of(comm: Any) -> Communicator:
     if ranks is None:
         comm.Set_attr(_attribute(), ranks := Communicator(comm))
     return ranks
+
+
+def _check_running() -> None:
+    """Any other call of MPI would abort the job."""
+    if not mpi().Is_initialized() or mpi().Is_finalized():
+        raise SmmValueError("MPI is not running; use smm between MPI.Init() and MPI.Finalize()")
 
 
 def _buffer(message: Message, cleanup: ExitStack) -> tuple[Any, ...]:
@@ -208,4 +214,10 @@ def _shared_kind(error: Exception) -> type[SmmError]:
 
 @functools.cache
 def _attribute() -> Any:
-    return mpi().Comm.Create_keyval(delete_fn=lambda comm, key, ranks: ranks._comm.Free())
+    MPI = mpi()
+
+    def free(comm: Any, key: int, ranks: Communicator) -> None:
+        if not MPI.Is_finalized():  # A library may delete attributes late in MPI_Finalize.
+            ranks._comm.Free()
+
+    return MPI.Comm.Create_keyval(delete_fn=free)
