@@ -127,7 +127,7 @@ def test_after_a_failed_compilation_the_manifest_describes_the_files(
         return b"binary"
 
     monkeypatch.setattr(CCompiler, "compile", refuse_the_first)
-    monkeypatch.setattr("smm._commands.generate.core_count", lambda: 2)
+    monkeypatch.setattr("smm._commands.generate.worker_count", lambda: 2)
     assert command("generate", "5x5x5 6x6x6 --target c --compile --out .")[0] == 255
     assert earlier.read_text() == "earlier"
     listed = [(kernel["m"], "binary" in kernel) for kernel in manifest(tmp_path)["kernels"]]

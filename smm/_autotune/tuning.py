@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from smm._autotune.judging import Judge, OutOfTimeError
 from smm._autotune.search import Search
 from smm._bench.trials import Bench, Case, Trial
-from smm._core.threads import core_count
+from smm._core.threads import worker_count
 from smm._stacks.kernels.catalogue import all_guesses, from_settings, to_settings
 from smm._stacks.kernels.family import Kernel
 from smm._stacks.problem import Problem
@@ -54,7 +54,7 @@ class Tuner:
         self._bench, self._device, self._table = bench, bench.device, table
         self._saved = dict(own_table(table, self._device.model).entries)
         self._active: list[_Tuning] = []
-        self._batch_size = core_count() * self._device.compiler.bundle
+        self._batch_size = worker_count() * self._device.compiler.bundle
 
     def is_finished(self, case: Case) -> bool:
         """Tell whether the table has a usable entry from a whole search."""
@@ -128,7 +128,7 @@ class Tuner:
         def start(case: Case, starts: list[Kernel]) -> _Tuning:
             return _Tuning(self._bench, case, starts, self._deadline)
 
-        with threadpool_limits(1), ThreadPoolExecutor(core_count()) as threads:
+        with threadpool_limits(1), ThreadPoolExecutor(worker_count()) as threads:
             started = list(threads.map(lambda each: start(*each), admitted))
         self._active += started
         return batch + started

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smm._core.arrays import Array
-from smm._core.threads import core_count
+from smm._core.threads import worker_count
 from smm._devices.device import Device
 
 LARGEST_VALUES = {"random": 1, "integer": 4}
@@ -33,7 +33,7 @@ class Pool:
             else:
                 piece[:] = 2 * rng.random(len(piece), piece.dtype) - 1
 
-        with ThreadPoolExecutor(core_count()) as threads:
+        with ThreadPoolExecutor(worker_count()) as threads:
             list(threads.map(fill, range(0, len(reals), _PIECE)))
         self._on_device = device.upload(self._host)
 

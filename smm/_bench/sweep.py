@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from smm._bench.measuring import Method
 from smm._bench.trials import Bench, Case, Contender, Trial
 from smm._core.errors import SmmError
-from smm._core.threads import core_count
+from smm._core.threads import worker_count
 from smm._stacks.kernels.catalogue import to_settings
 from smm._stacks.problem import Problem
 from smm._stacks.selection.choice import Choice, selector
@@ -64,7 +64,7 @@ def sweep(
         device.compiler.build_ahead(list(map(bench.source, group, kernels)))
         for case in group:
             bench.pool(case.problem.dtype)
-        with threadpool_limits(1), ThreadPoolExecutor(core_count()) as threads:
+        with threadpool_limits(1), ThreadPoolExecutor(worker_count()) as threads:
             checked = list(threads.map(_check, [bench] * len(group), group, choices))
         for choice, (trial, outcome) in zip(choices, checked, strict=True):
             kernel = choice.kernel
@@ -74,7 +74,7 @@ def sweep(
 
 def _groups(bench: Bench, cases: Sequence[Case]) -> Iterator[list[Case]]:
     """Split the cases into groups that keep the compilers busy and fit in memory."""
-    most = core_count() * max(2, bench.device.compiler.bundle)
+    most = worker_count() * max(2, bench.device.compiler.bundle)
     group: list[Case] = []
     total = 0
     for case in cases:

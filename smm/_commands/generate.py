@@ -16,7 +16,7 @@ from smm._commands.running import Command, check_outputs, show_progress, write_o
 from smm._commands.selection import Selection, selection_options
 from smm._core.errors import SmmValueError
 from smm._core.files import read_text
-from smm._core.threads import core_count
+from smm._core.threads import worker_count
 from smm._core.version import __version__
 from smm._library.project import BUILD_FILE, check_folder, write_project
 from smm._stacks.kernels.catalogue import to_settings
@@ -107,7 +107,10 @@ def _write_kernels(selection: Selection, target: Target, out: Path, compiles: bo
         written[problem] = entry
 
     try:
-        with show_progress(len(problems)) as progress, ThreadPoolExecutor(core_count()) as threads:
+        with (
+            show_progress(len(problems)) as progress,
+            ThreadPoolExecutor(worker_count()) as threads,
+        ):
             for _ in threads.map(generate, problems):
                 progress.advance()
     finally:

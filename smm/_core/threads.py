@@ -2,18 +2,47 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 from smm._core.errors import SmmValueError
+from smm._core.integers import ceil_div
 
 
 def core_count() -> int:
-    """Return the number of cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Return the number of cores that this process may run on, within its CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *_quotas()])
+
+
+@functools.cache
+def _quotas(root: Path = Path("/")) -> tuple[int, ...]:
+    """Return the CPU quotas of this process's cgroups and their ancestors, in whole cores.
+
+    A container may have its own group at the top of the mount, and so lack the levels below.
+    """
+    try:
+        lines = os.fsdecode((root / "proc/self/cgroup").read_bytes())
+    except OSError:
+        return ()
+    quotas = []
+    for controllers, name in re.findall(r"^\d+:([^:]*):/(.*)$", lines, re.MULTILINE):
+        if not controllers:
+            mount, files = "sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        for group in (Path(name), *Path(name).parents):
+            with suppress(OSError, ValueError):  # No quota is "max" in version 2, and -1 in 1.
+                text = " ".join((root / mount / group / file).read_text() for file in files)
+                quota, period = map(int, text.split())
+                if quota > 0 and period > 0:
+                    quotas.append(ceil_div(quota, period))
+    return tuple(quotas)
 
 
 def thread_count() -> int:
@@ -24,6 +53,11 @@ def thread_count() -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 4096:
         raise SmmValueError(f"SMM_NUM_THREADS is {text!r}; set it to a number from 1 to 4096")
     return int(text)
+
+
+def worker_count() -> int:
+    """Return how many compilers, or other helpers, may work at once."""
+    return min(core_count(), thread_count())
 
 
 def run_on_threads(work: Callable[[], object], threads: int) -> None:
