@@ -1,6 +1,7 @@
 """Tuning tables keep what users stored, and the predictor fills the gaps between their entries."""
 
 import json
+import platform
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -10,10 +11,18 @@ import smm
 from smm._bench.inputs.files import autotuned_triplets
 from smm._codegen.targets import cpu_target, gpu_target
 from smm._core.checks import DTYPES
+from smm._devices import cpu
 from smm._stacks.kernels.catalogue import all_guesses, by_rule, from_settings, to_settings
 from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
 from smm._stacks.selection.choice import choose_kernel
-from smm._stacks.selection.tables import SHIPPED_DIRECTORY, Table, Tuned, add_to_table, read_table
+from smm._stacks.selection.tables import (
+    SHIPPED_DIRECTORY,
+    Table,
+    Tuned,
+    add_to_table,
+    read_table,
+    user_table,
+)
 
 SM_90, H100 = gpu_target("cuda", "sm_90"), "NVIDIA H100 80GB HBM3"
 PROBLEM = make_problem((90, 7, 11))
@@ -180,3 +189,33 @@ def test_where_float64_is_slow_the_rules_spare_the_padding_of_tensor_cores(arch,
         engines = [kernel.parameters.engine for kernel in all_guesses(problem, target)]
         assert engines[0] == ("fma" if is_slow and triplet in padded else "mma")
         assert set(engines) == ({"fma", "mma"} if is_slow else {"mma"})
+
+
+def test_each_arm_model_has_a_table_that_goes_before_the_one_for_all(tables, tmp_path, monkeypatch):
+    def become(*parts):
+        core = "CPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: {}\n\n"
+        (tmp_path / "cpuinfo").write_text("".join(map(core.format, parts)))
+        cpu.processor_names.cache_clear()
+        return cpu.processor_model()
+
+    def store(device, path, depth):
+        settings = to_settings(by_rule(PROBLEM, target).parameters) | {"depth": depth}
+        add_to_table(path, Table(device, "native", {PROBLEM: Tuned(settings, 1, "cc")}))
+
+    def depth_on(*parts):
+        settings, source = chosen(device=become(*parts), target=target)
+        assert source == "autotuned"
+        return settings["depth"]
+
+    target, shared = cpu_target("native", "__aarch64__"), user_table("aarch64")
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(cpu, "_CPU_INFO", tmp_path / "cpuinfo")
+    try:
+        assert become("0xd0b", "0xd05", "0xd0b") == "aarch64 0x41:0xd05 0x41:0xd0b"
+        store("aarch64", shared, 64)
+        store(model := become("0xd0c"), user_table(model), 128)
+        assert (depth_on("0xd0c"), depth_on("0xd40")) == (128, 64)
+        store(become("0xd0c"), shared, 256)  # As `smm-tune --table` does.
+        assert (depth_on("0xd0c"), depth_on("0xd40")) == (128, 256)
+    finally:
+        cpu.processor_names.cache_clear()

@@ -33,6 +33,7 @@ BYTES_PER_THREAD = 2**20
 """Less than this is moved sooner than another thread is woken."""
 
 _CLAIMS_PER_THREAD = 16
+_CPU_INFO = Path("/proc/cpuinfo")
 _NO_MEMORY = look_at(np.empty(0))
 
 
@@ -146,9 +147,20 @@ def load_library(binary: bytes, load: Callable[[str], ctypes.CDLL] = ctypes.CDLL
         ) from error
 
 
-@functools.cache
 def processor_model() -> str:
     """Return the name that the processor's tuning table is kept under."""
-    path = Path("/proc/cpuinfo")
-    match = re.search(r"model name\s*: (.+)", path.read_text()) if path.exists() else None
-    return match[1].strip() if match else platform.machine()
+    return processor_names()[-1]
+
+
+@functools.cache
+def processor_names() -> tuple[str, ...]:
+    """Return the names whose tuning tables apply to the processor, the most exact last.
+
+    ARM's models share a name, such as "aarch64", and differ in the numbers of their cores' designs.
+    """
+    text = _CPU_INFO.read_text() if _CPU_INFO.exists() else ""
+    match = re.search(r"model name\s*: (.+)", text)
+    name = match[1].strip() if match else platform.machine()
+    cores = re.findall(r"CPU implementer\s*: (\w+).*?CPU part\s*: (\w+)", text, re.DOTALL)
+    designs = sorted({f"{implementer}:{part}" for implementer, part in cores})
+    return (name, " ".join([platform.machine(), *designs])) if designs else (name,)

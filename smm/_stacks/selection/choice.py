@@ -19,6 +19,7 @@ from smm._stacks.selection.tables import (
     Table,
     Tuned,
     read_table,
+    table_names,
     user_directory,
 )
 
@@ -36,7 +37,8 @@ class Selector:
 
     def __init__(self, tables: list[Table], target: Target, device: str | None) -> None:
         self._target = target
-        self._own = [table for table in tables if _describes(table, target, device)]
+        names = (None,) if device is None else table_names(device)
+        self._own = [table for name in names for table in tables if _describes(table, target, name)]
         # Another model of the same architecture is a good guide, but it is no measurement.
         alike = [table for table in tables if _describes(table, target, None)]
         entries: dict[Problem, Tuned] = {}

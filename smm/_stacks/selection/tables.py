@@ -14,6 +14,7 @@ import platformdirs
 
 from smm._core.errors import SmmError, SmmValueError
 from smm._core.files import DATA_ROOT, folder_setting, read_text, real_path, rewriting
+from smm._devices.cpu import processor_model, processor_names
 from smm._stacks.problem import SCHEDULES, Problem, make_problem
 
 FORMAT, VERSION = "smm-tuning-table", 1
@@ -53,6 +54,11 @@ def user_table(device: str) -> Path:
     return user_directory() / (re.sub(r"[^a-z0-9]+", "-", device.lower()).strip("-") + SUFFIX)
 
 
+def table_names(device: str) -> tuple[str, ...]:
+    """Return the names that a device's tables may bear. A table of a later one wins."""
+    return processor_names() if device == processor_model() else (device,)
+
+
 def read_table(path: Path) -> Table:
     """Read a table, or raise an error that names the file and the line."""
     lines = [(n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
@@ -90,11 +96,12 @@ def add_to_table(path: Path, additions: Table) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_name(f".{path.name}.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            entries = {**own_table(path, additions.device).entries, **additions.entries}
+            table = own_table(path, additions.device)
+            entries = {**table.entries, **additions.entries}
             header = {
                 "format": FORMAT,
                 "version": VERSION,
-                "device": additions.device,
+                "device": table.device,
                 "arch": additions.arch,
             }
             with rewriting(path) as temporary, temporary.open("w") as file:
@@ -110,7 +117,7 @@ def add_to_table(path: Path, additions: Table) -> None:
 def own_table(path: Path, device: str) -> Table:
     """Read the table that a tuner is to extend. It may not exist yet."""
     table = read_table(path) if path.exists() else Table(device, "", {})
-    if table.device != device:
+    if table.device not in table_names(device):
         raise SmmValueError(f"{path} is the table for {table.device}, not {device}; name another")
     return table
 
