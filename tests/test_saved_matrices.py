@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from programs import run
 
 import smm
 from smm import BlockMatrix
@@ -102,3 +103,26 @@ def test_only_a_regular_file_is_replaced(tmp_path, name):
     with pytest.raises(smm.SmmError, match=r"cannot write|null character"):
         BlockMatrix.load(FORMAT_1).save(tmp_path / name)
     assert [path.is_file() for path in tmp_path.iterdir()] == [False, False]
+
+
+def test_a_read_only_file_is_not_replaced():
+    program = f"""
+        import os, pathlib, tempfile
+        from smm._commands.running import check_outputs
+        A = smm.BlockMatrix.load({str(FORMAT_1)!r}, device="cpu")
+        with tempfile.TemporaryDirectory() as folder:
+            A.save(path := pathlib.Path(folder, "a.npz"))
+            path.write_text("precious")
+            path.chmod(0o444)
+            if not os.getuid():  # Root may write anything.
+                for each in (folder, path):
+                    os.chown(each, 65534, -1)
+                os.setuid(65534)
+            for write in (A.save, lambda path: check_outputs([path], [])):
+                try:
+                    write(path)
+                except smm.SmmError as error:
+                    print(str(error).split(": ")[1].split(";")[0])
+            print(path.read_bytes(), os.listdir(folder))
+    """
+    assert run(program) == "Permission denied\nit is read-only\nb'precious' ['a.npz']\n"

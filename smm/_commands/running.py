@@ -119,6 +119,8 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
         folder = next(parent for parent in real_path(path).parents if parent.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise SmmValueError(f"cannot write {path}: {folder} is not a writable folder")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise SmmValueError(f"cannot write {path}: it is read-only; use another name")
 
 
 def write_output(path: Path, content: str | bytes) -> None:

@@ -59,7 +59,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def rewriting(path: Path) -> Iterator[Path]:
-    """Do as `replacing` for a user's file: links to it stay, and so do its permissions."""
+    """Do as `replacing` for a user's file: links to it stay, and its permissions hold and stay."""
     path = real_path(path)
     try:
         mode = path.stat().st_mode
@@ -67,6 +67,8 @@ def rewriting(path: Path) -> Iterator[Path]:
         mode = None
     if mode and not stat.S_ISREG(mode):
         raise OSError(errno.EINVAL, "it is not a regular file")
+    if mode:
+        os.close(os.open(path, os.O_WRONLY))  # A rename would ask only the folder's permission.
     with replacing(path) as temporary:
         if mode:
             temporary.touch(0o600)
