@@ -2,14 +2,16 @@
 
 import itertools
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
-from programs import run
+from programs import run, start
 
 import smm
 from smm import BlockMatrix
+from smm._core import files
 
 FORMAT_1 = Path(__file__).parent / "data" / "matrix-format-1.npz"
 """As it was released. Never write it anew."""
@@ -126,3 +128,37 @@ def test_a_read_only_file_is_not_replaced():
             print(path.read_bytes(), os.listdir(folder))
     """
     assert run(program) == "Permission denied\nit is read-only\nb'precious' ['a.npz']\n"
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_save_removes_what_a_dead_writer_left(tmp_path, monkeypatch, stop, is_elsewhere):
+    def left_after_a_save():
+        BlockMatrix.load(FORMAT_1, device="cpu").save(tmp_path / "b.npz")
+        return set(tmp_path.glob(".*"))
+
+    def age():
+        for path in partial:
+            os.utime(path, (0, 0))
+
+    program = f"""
+        import time
+        np.savez = lambda file, **arrays: (print("writing", flush=True), time.sleep(240))
+        smm.BlockMatrix.load({str(FORMAT_1)!r}, device="cpu").save({str(tmp_path / "a.npz")!r})
+    """
+    if is_elsewhere:
+        monkeypatch.setattr(files, "_host", lambda: "0" * 16)
+    with start(program) as writer:
+        try:
+            assert writer.stdout.readline() == "writing\n"
+            partial = set(tmp_path.iterdir())
+            age()
+            assert left_after_a_save() == partial != set()
+        finally:
+            writer.send_signal(stop)
+    for path in partial:
+        path.touch()
+    if is_elsewhere:  # There, a free lock proves nothing.
+        assert left_after_a_save() == partial
+        age()
+    assert not left_after_a_save()

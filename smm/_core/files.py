@@ -1,12 +1,17 @@
 """Where the packaged data lives, and how files are read and replaced."""
 
 import errno
+import fcntl
 import functools
+import hashlib
 import os
+import platform
+import re
 import secrets
 import stat
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from smm._core.errors import SmmValueError
@@ -16,6 +21,11 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 DATA_ROOT = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 """Holds templates/, generated/ and autotuned.txt, in a wheel and in a checkout alike."""
+
+_LOCK_NAME = re.compile(r"\.smm-([0-9a-f]{16})-[0-9a-f]{16}\.lock")
+_LONGEST_WRITE_SECONDS = 7 * 24 * 3600
+_NAMES_PER_WRITE = 256
+_writes_until_sweep: dict[Path, int] = {}
 
 
 def folder_setting(variable: str, default: Callable[[str], str]) -> Path:
@@ -48,13 +58,56 @@ def read_text(path: Path) -> str:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary name that becomes `path` on success, so that no reader sees half a file."""
-    temporary = path.with_name(f".smm-{secrets.token_hex(8)}")
+    """Yield a temporary name that becomes `path` on success, so that no reader sees half a file.
+
+    A locked file beside it shows that its writer lives. On SMB, a lock on the temporary file itself
+    would bar the writing.
+    """
+    _sweep(path.parent)
+    temporary = path.with_name(f".smm-{_host()}-{secrets.token_hex(8)}")
+    lock = temporary.with_suffix(".lock")
+    with lock.open("xb") as file:
+        try:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError:  # The file system has no locks, so nobody may take this one for dead.
+                lock.unlink(missing_ok=True)
+            yield temporary
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+            lock.unlink(missing_ok=True)
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what killed writers left. A large folder is listed only once in many writes."""
+    if skips := _writes_until_sweep.pop(folder, 0):
+        _writes_until_sweep[folder] = skips - 1
+        return
     try:
-        yield temporary
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+        names = os.listdir(folder)  # noqa: PTH208
+    except OSError:
+        return
+    if len(names) >= _NAMES_PER_WRITE:
+        _writes_until_sweep[folder] = len(names) // _NAMES_PER_WRITE
+    for match in filter(None, map(_LOCK_NAME.fullmatch, names)):
+        lock = folder / match[0]
+        with suppress(OSError), lock.open("r+b") as file:
+            # Another host's lock may not show here, so only great age proves its writer dead.
+            if match[1] == _host() or time.time() - lock.stat().st_mtime > _LONGEST_WRITE_SECONDS:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                lock.with_suffix("").unlink(missing_ok=True)
+                lock.unlink()
+
+
+@functools.cache
+def _host() -> str:
+    """Return a name for the running kernel, whose processes and containers share their locks."""
+    try:
+        name = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    except OSError:
+        name = os.fsencode(platform.node())
+    return hashlib.sha256(name).hexdigest()[:16]
 
 
 @contextmanager
