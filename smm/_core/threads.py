@@ -3,13 +3,18 @@
 import functools
 import os
 import re
+import sys
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
 from smm._core.errors import SmmValueError
 from smm._core.integers import ceil_div
+
+_SIGNAL_SECONDS = 0.1
+"""A signal that reaches another thread does not wake the main one, which must look so often."""
 
 
 def core_count() -> int:
@@ -77,6 +82,38 @@ def run_on_threads(work: Callable[[], object], threads: int) -> None:
         work()
     finally:
         _wait_through_interrupts([helper for helper in helpers if not helper.cancel()])
+
+
+def run_interruptibly(work: Callable[[], object], stop: Callable[[], object]) -> None:
+    """Call `work`, which is long and outside Python. On an interrupt, `stop` must make it end soon.
+
+    Only the main thread handles signals, and only in Python, so another thread stands in for it.
+    """
+    if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
+        work()
+        return
+    outcome: Future[object] = Future()  # Made first: an interrupt may come as the thread starts.
+
+    def stand_in() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    try:
+        try:
+            threading.Thread(target=stand_in, name="smm").start()
+        except RuntimeError:  # No more threads can start.
+            stand_in()
+        while not outcome.done():
+            wait([outcome], _SIGNAL_SECONDS)
+    except BaseException:
+        stop()
+        raise
+    finally:
+        if not outcome.cancel():
+            _wait_through_interrupts([outcome])
 
 
 def _wait_through_interrupts(helpers: list[Future[object]]) -> None:

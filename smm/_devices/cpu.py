@@ -25,7 +25,7 @@ from smm._core.arrays import Array, look_at, stream_handle
 from smm._core.errors import CompileError
 from smm._core.integers import ceil_div, round_up
 from smm._core.memo import remembered
-from smm._core.threads import run_on_threads, thread_count
+from smm._core.threads import run_interruptibly, run_on_threads, thread_count
 from smm._devices.device import Device, Launch, Queue
 
 CACHE_LINE = 64
@@ -45,6 +45,10 @@ def useful_threads(tasks: int, work: int, work_per_thread: int) -> int:
 def claiming(tasks: int, threads: int) -> dict[str, int]:
     """Return the last fields of a job, through which threads share tasks. See common/job.j2."""
     return {"tasks": tasks, "claim": ceil_div(tasks, threads * _CLAIMS_PER_THREAD), "next_task": 0}
+
+
+class LongLaunch(Launch):
+    """A job that an interrupt stops with tasks undone. It costs the start of a thread."""
 
 
 class CpuDevice(Device):
@@ -103,6 +107,15 @@ class CpuQueue(Queue):
             self._memory = self.empty(nbytes, np.uint8)
 
     def start(self, launch: Launch, packed: bytearray) -> None:
+        if not isinstance(launch, LongLaunch):
+            return self._run(launch, packed)
+        offset, _ = launch.source.arguments.fields["tasks"]
+        tasks = ctypes.c_longlong.from_buffer(packed, offset)  # It is written in one store.
+        return run_interruptibly(
+            lambda: self._run(launch, packed), stop=lambda: setattr(tasks, "value", -1)
+        )
+
+    def _run(self, launch: Launch, packed: bytearray) -> None:
         """Each thread's workspace has cache lines of its own."""
         job = ctypes.byref(ctypes.c_char.from_buffer(packed))
         if not launch.source.shared_bytes:

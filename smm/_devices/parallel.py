@@ -14,13 +14,14 @@ from smm._codegen.rendering import render
 from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.integers import ceil_div
-from smm._devices.cpu import claiming, useful_threads
+from smm._devices.cpu import LongLaunch, claiming, useful_threads
 from smm._devices.device import Queue
 
 _GPU_THREADS = 128
 _WAVES = 8
 """Several waves of teams end evenly, but each team needs its own scratch."""
 _WORK_PER_THREAD = 200_000
+_LONG_WORK_PER_THREAD = 50_000_000
 _MOST_SCRATCH_BYTES = 256 * 2**20
 
 TeamKernel = Callable[[Target], Source]
@@ -62,4 +63,7 @@ def parallel_for(
         given |= {"items": items, "teams": teams}
         grid = ceil_div(teams * device.target.warp, _GPU_THREADS)
     scratch = queue.zeros(teams * scratch_bytes, np.uint8) if scratch_bytes else None
-    queue.launch(kernel(device.target), grid, scratch=scratch, **given)
+    if device.is_host and work > teams * _LONG_WORK_PER_THREAD:
+        LongLaunch(device.load(kernel(device.target)), grid, scratch=scratch, **given)(queue)
+    else:
+        queue.launch(kernel(device.target), grid, scratch=scratch, **given)

@@ -12,7 +12,7 @@ from smm._core.arrays import Array
 from smm._core.errors import SmmValueError
 from smm._core.integers import ceil_div
 from smm._core.threads import thread_count
-from smm._devices.cpu import claiming
+from smm._devices.cpu import LongLaunch, claiming
 from smm._devices.device import Device, Launch, Queue
 from smm._stacks import hints
 from smm._stacks.kernels.cpu import CpuConfig
@@ -25,6 +25,7 @@ from smm._stacks.scaling import scale
 _ENTRY_OVERHEAD = 256
 _WORK_PER_WAKING = 3_000_000
 _WORK_PER_SEGMENT = 1_000_000
+_LONG_WORK_PER_THREAD = 1_000_000_000
 _MOST_PARTS = 256
 _LEAST_SEGMENT = 32
 
@@ -88,8 +89,9 @@ class CpuLaunch(StackLaunch):
         self._entries, self._segments = device.upload(runs.entries), device.upload(segments.table)
         self._tasks = len(segments.table) * config.cache_tiles
         self._slots, self._slot_bytes = segments.slots * config.cache_tiles, config.partial_bytes
+        self._work = work * count
         # Threads wake one after another, so the time is least at a square root.
-        self._threads = min(self._tasks, max(1, math.isqrt(work * count // _WORK_PER_WAKING)))
+        self._threads = min(self._tasks, max(1, math.isqrt(self._work // _WORK_PER_WAKING)))
         # Element offsets may name blocks of c that overlap, which threads would race on.
         if problem.dbcsr and np.any(
             np.diff(runs.entries[runs.bounds[:-1], 2]) < problem.block_sizes[2]
@@ -100,7 +102,8 @@ class CpuLaunch(StackLaunch):
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
     ) -> None:
         threads, slots = min(self._threads, thread_count()), self._slots
-        launch = Launch(
+        kind = LongLaunch if self._work > threads * _LONG_WORK_PER_THREAD else Launch
+        launch = kind(
             self._program,
             threads,
             entries=self._entries,

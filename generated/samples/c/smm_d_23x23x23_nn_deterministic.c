@@ -45,10 +45,12 @@ typedef struct Job {
     double alpha[2];     /* real and imaginary parts */
     double beta[2];
     int64_t entry_count;
-    long long tasks;
+    long long tasks;     /* set it to -1 meanwhile to stop the threads early */
     long long claim;     /* how many tasks a thread takes at a time */
     long long next_task; /* zero */
 } Job;
+
+static inline int is_stopped(const struct Job *job) { return (*(const volatile long long *)&job->tasks < 0); }
 
 /* Where a block starts, in reals. */
 static inline ptrdiff_t start_a(ptrdiff_t index) { return index * (M * K * REALS); }
@@ -446,7 +448,7 @@ INLINE void sum_segment(const struct Job *job, const struct Segment *segment, in
     const int a = first_row(tile) * A_ROW, b = first_column(tile) * B_COLUMN;
 
     memset(sums, 0, sizeof(real[SUM_REALS]));
-    for (int entry = segment->first; entry < segment->end; entry += BATCH) {
+    for (int entry = segment->first; entry < segment->end && !is_stopped(job); entry += BATCH) {
         struct Batch batch = {
             .job = job,
             .entries = job->entries + entry,
@@ -515,10 +517,14 @@ void smm_d_23x23x23_nn_deterministic_vector_94a928(struct Job *job, void *worksp
 
     for (long long task; (task = __atomic_fetch_add(&job->next_task, claim, __ATOMIC_RELAXED)) < tasks;)
         for (const long long end = task + claim < tasks ? task + claim : tasks; task < end; task++) {
+            if (*(const volatile long long *)&job->tasks < 0)
+                break;
             const struct Segment *segment = &job->segments[task / TILES];
             const int tile = task % TILES;
 
             sum_segment(job, segment, tile, sums);
+            if (is_stopped(job)) /* The sums may be incomplete. */
+                break;
             if (segment->parts == 1 || merge_parts(job, segment, tile, sums))
                 update_c(job, job->c + start_c(segment->c), tile, sums);
         }
