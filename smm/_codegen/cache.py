@@ -6,6 +6,7 @@ A cache that cannot be written only costs time.
 
 import hashlib
 import json
+import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -36,6 +37,11 @@ def load(key: str) -> bytes | None:
         return None
     binary, digest = data[:-_DIGEST_BYTES], data[-_DIGEST_BYTES:]
     return binary if hashlib.sha256(binary).digest() == digest else None
+
+
+def holds(key: str) -> bool:
+    """Tell quickly whether `load` is likely to find something."""
+    return os.access(_path(key), os.R_OK)
 
 
 def store(sources: Mapping[str, str], suffix: str, binary: bytes) -> None:

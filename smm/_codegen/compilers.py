@@ -1,71 +1,20 @@
-"""The compilers behind one interface, with the compile cache in front of them."""
+"""The compilers that are programs, and which compiler serves a target."""
 
-import ctypes
 import functools
-import math
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import tempfile
-import time
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from smm._codegen import cache
-from smm._codegen.targets import DEFAULT_ARCHS, PLATFORMS, SUFFIXES, Target, cpu_target, gpu_target
+from smm._codegen.building import Compiler
+from smm._codegen.rtc import Hiprtc, Nvrtc, jump_table_flags
+from smm._codegen.targets import DEFAULT_ARCHS, PLATFORMS, Target, cpu_target, gpu_target
 from smm._core.errors import CompileError, SmmValueError
-from smm._core.integers import ceil_div
-from smm._core.threads import core_count
-
-
-class Compiler(ABC):
-    """Turns source text into a binary for one architecture."""
-
-    version: str
-    """One line that names the tool and its release."""
-    identity: tuple[str, ...]
-    """Everything besides the source that decides the binary."""
-    platform: str
-    suffix: str
-    """Of a binary's file."""
-    bundle = 1
-    """How many sources may share one call, and so one binary."""
-
-    @abstractmethod
-    def compile(self, source: str) -> bytes:
-        """Compile with no cache, or raise `CompileError`."""
-
-    def build(self, source: str) -> bytes:
-        """Return a binary that holds the source's kernel, from the cache if it is there."""
-        return cache.load(self._key(source)) or self._compile_and_store([source])
-
-    def build_ahead(self, sources: Sequence[str], deadline: float = math.inf) -> None:
-        """Fill the cache on all cores, until a `time.monotonic`. `build` reports any failure."""
-        missing = [source for source in dict.fromkeys(sources) if not cache.load(self._key(source))]
-        # Whole waves of calls, so that no core idles through the last one.
-        calls = min(len(missing), ceil_div(len(missing), self.bundle * core_count()) * core_count())
-
-        def try_bundle(call: int) -> None:
-            if time.monotonic() < deadline:
-                with suppress(CompileError):
-                    self._compile_and_store(missing[call::calls])
-
-        with ThreadPoolExecutor(core_count()) as pool:
-            list(pool.map(try_bundle, range(calls)))
-
-    def _compile_and_store(self, sources: Sequence[str]) -> bytes:
-        binary = self.compile("\n".join(sources))
-        cache.store({self._key(each): each for each in sources}, SUFFIXES[self.platform], binary)
-        return binary
-
-    def _key(self, source: str) -> str:
-        return cache.make_key(*self.identity, source)
 
 
 class Nvcc(Compiler):
@@ -81,16 +30,20 @@ class Nvcc(Compiler):
     def __init__(self, arch: str) -> None:
         command = _find_tool("SMM_NVCC", "nvcc", "install the CUDA toolkit")
         about = _ask((*command, "--version"), self._REMEDY)
-        release = re.search(r"\bV([0-9.]+)", about)
-        self.version = f"nvcc {release[1] if release else 'of unknown release'}"
+        found = re.search(r"\bV(([0-9]+)\.([0-9]+)[0-9.]*)", about)
+        self.release = (int(found[2]), int(found[3])) if found else (0, 0)
+        self.version, self._program = f"nvcc {found[1] if found else 'of unknown release'}", command
         self._command = [*command, "-cubin", f"-arch={arch}", "-std=c++14"]
-        if release and tuple(map(int, release[1].split(".")[:2])) >= (12, 4):
-            self._command.append("--jump-table-density=0")  # Else a switch is a tree of branches.
+        self._command += jump_table_flags(self.release)
         extra_flags = (os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND"))
         self.identity = (about, *self._command[1:], *extra_flags)
 
     def compile(self, source: str) -> bytes:
         return compile_file(self._command, source, "kernel.cu", self._REMEDY)
+
+    def capabilities(self) -> list[int]:
+        listed = _ask((*self._program, "--list-gpu-code"), self._REMEDY)
+        return list(map(int, re.findall("sm_([0-9]+)", listed)))
 
 
 class CCompiler(Compiler):
@@ -115,41 +68,6 @@ class CCompiler(Compiler):
         return compile_file(self._command, source, "kernel.c", self._REMEDY)
 
 
-class Hiprtc(Compiler):
-    """AMD's run-time compiler, a library that needs no GPU."""
-
-    platform, suffix = "hip", ".hsaco"
-
-    def __init__(self, arch: str) -> None:
-        self._library = _load_hiprtc(os.environ.get("ROCM_PATH", ""))
-        major, minor = ctypes.c_int(), ctypes.c_int()
-        self._library.hiprtcVersion(ctypes.byref(major), ctypes.byref(minor))
-        self.version = f"hiprtc {major.value}.{minor.value}"
-        self._flags = [f"--offload-arch={arch}", "-O3", "-munsafe-fp-atomics"]
-        self.identity = (self.version, os.path.realpath(self._library._name), *self._flags)
-
-    def compile(self, source: str) -> bytes:
-        library, program = self._library, ctypes.c_void_p()
-        library.hiprtcCreateProgram(
-            ctypes.byref(program), source.encode(), b"kernel.hip", 0, None, None
-        )
-        try:
-            flags = (ctypes.c_char_p * len(self._flags))(*map(str.encode, self._flags))
-            if library.hiprtcCompileProgram(program, len(flags), flags):
-                log = self._read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-                raise CompileError(f"hiprtc failed:\n{log}\nSet $ROCM_PATH to ROCm 6 or later.")
-            return self._read(program, "Code")
-        finally:
-            library.hiprtcDestroyProgram(ctypes.byref(program))
-
-    def _read(self, program: ctypes.c_void_p, what: str) -> bytes:
-        size = ctypes.c_size_t()
-        getattr(self._library, f"hiprtcGet{what}Size")(program, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        getattr(self._library, f"hiprtcGet{what}")(program, buffer)
-        return buffer.raw
-
-
 def find_target(platform: Any, arch: Any = None) -> Target:
     """Return the target that a user names. For c, the compiler says what the processor has."""
     if not isinstance(platform, str) or platform not in PLATFORMS:
@@ -170,7 +88,30 @@ def compiler_for(target: Target) -> Compiler:
     """Return the compiler for a target, or raise a `CompileError` that says how to get it."""
     if target.platform == "c":
         return CCompiler(target.arch)
-    return Nvcc(target.arch) if target.platform == "cuda" else Hiprtc(target.arch)
+    return cuda_compiler(target) if target.platform == "cuda" else Hiprtc(target.arch)
+
+
+def cuda_compiler(target: Target, driver: int | None = None) -> Compiler:
+    """Return NVRTC or else nvcc: the first that suits a card, and its driver's major release."""
+    causes = []
+    for kind in (Nvcc,) if os.environ.get("SMM_NVCC", "").strip() else (Nvrtc, Nvcc):
+        try:
+            compiler = kind(target.arch)
+            if (known := compiler.capabilities()) and target.capability not in known:
+                age = "an older" if target.capability < min(known) else "a newer"
+                raise CompileError(
+                    f"{compiler.version} does not know {target.arch}; install {age} CUDA, through "
+                    "smm's extra cu12 or cu13"
+                )
+            if driver and compiler.release[0] > driver:
+                raise CompileError(
+                    f"the driver supports CUDA {driver}, so it is older than {compiler.version}; "
+                    f"upgrade it, or install smm's extra cu{driver} in place of that compiler"
+                )
+            return compiler
+        except CompileError as error:
+            causes.append(str(error))
+    raise CompileError(". Also, ".join(causes))
 
 
 def compile_file(command: Sequence[str], source: str, name: str, remedy: str) -> bytes:
@@ -215,15 +156,3 @@ def _run(command: Sequence[str], remedy: str) -> str:
 
 
 _ask = functools.cache(_run)
-
-
-@functools.cache
-def _load_hiprtc(rocm_path: str) -> ctypes.CDLL:
-    installed = Path(rocm_path or "/opt/rocm", "lib", "libhiprtc.so")
-    try:
-        return ctypes.CDLL(str(installed) if rocm_path or installed.exists() else installed.name)
-    except OSError as error:
-        raise CompileError(
-            f"hiprtc cannot be loaded ({error}); install ROCm, or conda-forge's hip-runtime-amd, "
-            "and set $ROCM_PATH to its prefix"
-        ) from error

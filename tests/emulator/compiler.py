@@ -6,7 +6,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from smm._codegen.compilers import Compiler, compile_file
+from smm._codegen.building import Compiler
+from smm._codegen.compilers import compile_file
 from smm._devices import cpu
 
 PRIMITIVES = re.compile(
@@ -21,13 +22,19 @@ _DESCRIBED_KERNEL = r"""extern "C" void \g<name>(\g<parameters>);
 extern "C" const emulator::Kernel \g<name>_emulated = {
     [] { emulator::call(\g<name>); }, emulator::most_threads(\g<bounds>)};
 extern "C" const auto \g<name>_argument_bytes = argument_bytes(\g<name>);
+extern "C" const auto \g<name>_argument_alignments = argument_alignments(\g<name>);
 \g<0>"""
-# What only the stand-in for HIP's runtime needs: each argument's size, and a clock for the gate.
-_FOR_HIP = """
+# Only the stand-in runtimes need these: each argument's size and alignment, and the gate's clocks.
+_FOR_STAND_INS = """
 struct ArgumentBytes { unsigned char each[32]; };
 template <class... Arguments>
 constexpr ArgumentBytes argument_bytes(void (*)(Arguments...)) { return {sizeof(Arguments)...}; }
+template <class... Arguments>
+constexpr ArgumentBytes argument_alignments(void (*)(Arguments...)) {
+  return {alignof(Arguments)...};
+}
 inline long long wall_clock64() { static long long ticks; return ticks += 100000; }
+inline long long clock64() { return 20 * wall_clock64(); }
 """
 
 _FOLDER = Path(__file__).parent
@@ -56,7 +63,7 @@ class HostCompiler(Compiler):
         about = subprocess.check_output([_COMMAND[0], "--version"], text=True)
         self.version = about.partition("\n")[0]
         self._command = (*_COMMAND, *flags)
-        self._header = (_FOLDER / "device.h").read_text() + _FOR_HIP
+        self._header = (_FOLDER / "device.h").read_text() + _FOR_STAND_INS
         self.identity = (self.version, *self._command, self._header, _DESCRIBED_KERNEL)
 
     def compile(self, source):
