@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from smm._core.arrays import Array, check_apart, common_dtype, is_device_array, operand
+from smm._core.arrays import Array, check_apart, common_dtype
 from smm._core.checks import (
     as_integers,
     check_dimension,
@@ -16,6 +16,7 @@ from smm._core.checks import (
     check_switch,
 )
 from smm._core.errors import SmmTypeError, SmmValueError, host_memory
+from smm._core.libraries import is_device_array, note_written, operand
 from smm._core.limits import MAX_INDEX
 from smm._devices.device import Device
 from smm._devices.registry import device_for, on_host
@@ -67,6 +68,7 @@ def process(
         if entries.nbytes:
             kernel = recent_selector(device.target, device.model).choose(problem).kernel
             bind_in_place(device, kernel, entries)(queue, right, left, out, 1, 1)
+    note_written(c)
     return c
 
 
@@ -94,6 +96,7 @@ def transpose(
     with device.queue(stream, buffer, starts) as queue:
         if starts.nbytes and min(m, n) > 1:  # A single row or column is stored as its transpose is.
             transpose_blocks(queue, starts, buffer, m, n)
+    note_written(data)
     return data
 
 

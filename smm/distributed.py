@@ -250,13 +250,14 @@ class DistributedMatrix(Matrix):
 
 
 def _matmul(
-    A: Any, B: Any, *, alpha: Any = 1, beta: Any = 0, out: Any = None, **options: Any
-) -> Any:
+    A: Any, B: Any, *, alpha: Any = 1, beta: Any = 0, out: Any = None, stream: Any = None,
+    **options: Any,
+) -> Any:  # fmt: skip
     update = checked_update(A, B, alpha, beta, out, **options)
     left = A._left_of(B)
     old = left._values_of(out) if update.keep_pattern or update.beta != 0 else None
     multiply = partial(multiply_rows, A._ranks, B.owners)
-    with left._queue() as queue:
+    with left._queue(stream) as queue:
         result = update.apply(queue, left._values, B._values, old, multiply)
     return returned(left._with(result), out)
 

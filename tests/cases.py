@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, settings
 
 from smm._codegen.compilers import compiler_for
 from smm._codegen.source import Declarations, Source
-from smm._core.arrays import look_at, operand
 from smm._core.errors import CompileError
 from smm._core.integers import round_up
+from smm._core.libraries import look_at, operand
 from smm._stacks.kernels.family import Kernel, render_kernel
 from smm._stacks.launch import AtomicLaunch, bind
 from smm._stacks.runs import Runs
@@ -215,3 +215,13 @@ def check_all(backend, kernels, **options):
     backend.compiler.build_ahead([render_kernel(kernel).text for kernel in kernels])
     for kernel in kernels:
         check(backend, kernel, **options)
+
+
+class OnlyDlpack:
+    """Another library's array, as far as DLPack before version 1 shows it."""
+
+    def __init__(self, array):
+        self._array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, *, stream=None):
+        return self._array.__dlpack__(stream=stream)

@@ -10,10 +10,14 @@ from types import SimpleNamespace
 import pytest
 from emulator import EmulatedDevice
 from emulator.compiler import HostCompiler
+from emulator.cuda_driver import Driver
 from emulator.hip_runtime import StandIn
 
 import smm
 from smm._devices import registry
+from smm._spgemm import cost, product
+from smm._spgemm.tiled import product as tiled
+from smm._spgemm.tiled.kernel import tile_config
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -84,6 +88,35 @@ def stand_in(_stand_in, monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def _driver(_emulator, tmp_path_factory):
+    pytest.importorskip("cuda.bindings.driver")
+    if registry._driver():  # Its answer is kept, so other tests go on without a driver.
+        pytest.skip("a process has only one CUDA driver, and here that is the real one")
+    driver = Driver()
+    driver.install(tmp_path_factory.mktemp("cuda"))
+    return driver
+
+
+@pytest.fixture
+def driver(_driver, monkeypatch):
+    """The stand-in for NVIDIA's driver, behind the real CUDA back end, with its GPUs new."""
+    from smm._devices.cuda import device, pycuda_route
+
+    monkeypatch.setattr(registry, "_cuda", lambda: device)
+    monkeypatch.setattr(registry, "_has_amd_driver", lambda: False)
+    monkeypatch.setattr(registry, "_opened", {"cpu": registry.named_device("cpu")})
+    monkeypatch.setattr(pycuda_route, "driver", None)
+    monkeypatch.setattr(device, "cuda_compiler", lambda *_: HostCompiler())
+    _driver.reserved.clear()
+    _driver.launched.clear()
+    yield _driver
+    smm.synchronize()
+    faults, _driver.faults = _driver.faults, []
+    assert not faults
+    assert not _driver.thread.contexts
+
+
+@pytest.fixture(scope="session")
 def _emulator():
     if not shutil.which("g++"):
         pytest.skip("needs g++")
@@ -132,3 +165,26 @@ def command(tmp_path, tables, monkeypatch, capsys):
         return ending.value.code, output.splitlines(), complaints
 
     return run
+
+
+@pytest.fixture
+def in_tiles(monkeypatch):
+    """Has the cost model always favour tiles, and collects what they return.
+
+    An odd number of inner blocks gets the shallow kernel, and an even number the deep one.
+    """
+    results, call = [], tiled.TiledProduct.__call__
+
+    def by_parity(target, dtype, inner):
+        pretended = SimpleNamespace(distinct=inner.distinct, mean_size=1 if len(inner) % 2 else 99)
+        return tile_config(target, dtype, pretended)
+
+    def watched(*arguments):
+        results.append(call(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(product, "tile_config", by_parity)
+    for verdict in ("tiles_may_pay", "tiles_pay"):
+        monkeypatch.setattr(cost, verdict, lambda *arguments: True)
+    monkeypatch.setattr(tiled.TiledProduct, "__call__", watched)
+    return results

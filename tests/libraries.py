@@ -15,8 +15,8 @@ from emulator.device import run_kernel
 
 from smm._codegen.source import Declarations, Number, Source
 from smm._commands import generate
-from smm._core.arrays import operand
 from smm._core.checks import DTYPES
+from smm._core.libraries import operand
 from smm._core.threads import core_count
 
 # Of the host functions: i is an int, and p a pointer or a size.

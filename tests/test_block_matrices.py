@@ -252,7 +252,8 @@ def test_a_product_with_a_dense_array_is_where_that_array_is(backend, shape):
     A, a = matrix(backend, MANY, FEW)
     dense = random_array(np.random.default_rng(0), (41, *shape), "float64")
     on_host, on_device = A @ np.asfortranarray(dense), A @ put(backend, dense)
-    assert (type(on_host), type(on_device)) == (np.ndarray, type(put(backend, dense)))
+    assert type(on_host) is np.ndarray
+    assert isinstance(on_device, type(put(backend, dense)))
     for found in (on_host, get(backend, on_device)):
         assert_close(found, a @ dense, 41)
 

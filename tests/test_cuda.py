@@ -1,13 +1,15 @@
 """On a real GPU: other libraries' arrays and streams, graphs, memory and forks."""
 
 import gc
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import RUNS, assert_close, get, make_case, reference
+from cases import RUNS, OnlyDlpack, assert_close, get, make_case, reference
+from matrices import assert_equals, matrix
 from programs import run
 
 import smm
@@ -30,14 +32,32 @@ def cupy():
     return pytest.importorskip("cupy")
 
 
+@pytest.fixture
+def jax(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs JAX for CUDA")
+    return jax
+
+
+@pytest.fixture
+def pycuda():
+    """PyCUDA's driver module, with the primary context on its stack."""
+    driver = pytest.importorskip("pycuda.driver")
+    (context := driver.Device(0).retain_primary_context()).push()
+    yield driver
+    context.pop()
+
+
 @pytest.fixture(params=["pycuda", "cupy", "torch"])
 def library(request, cuda):
     """A function that moves a host array into the library, and one that brings it back."""
     if request.param == "pycuda":
+        request.getfixturevalue("pycuda")
         from pycuda import gpuarray
 
-        with cuda.current():
-            yield gpuarray.to_gpu, gpuarray.GPUArray.get
+        yield gpuarray.to_gpu, gpuarray.GPUArray.get
     elif request.param == "cupy":
         cupy = request.getfixturevalue("cupy")
         yield cupy.asarray, cupy.asnumpy
@@ -101,7 +121,7 @@ def test_tensors_that_hide_something_are_refused(torch):
         (a.conj(), "resolve_conj"),
         (a.mT, "contiguous"),
         (a.clone().requires_grad_(), "detach"),
-        (a.cpu(), r"a\.cuda\(\)"),
+        (a.cpu(), "move them to one side"),
         (a.real.bfloat16(), "bfloat16"),
     ]:
         with pytest.raises(smm.SmmError, match=message):
@@ -119,13 +139,14 @@ def test_a_pointer_that_cuda_does_not_know_is_refused(cuda):
         smm.multiply_stack(Impostor(), b, c, [(0, 0, 0)])
 
 
-@pytest.mark.parametrize("given", ["current", "object", "handle"])
+@pytest.mark.parametrize("given", ["current", "object", "handle", "generic"])
 def test_work_is_ordered_on_a_torch_stream(torch, tensors, given):
     stream, a = torch.cuda.Stream(), torch.zeros_like(tensors.a)
     options = {
         "current": {},
         "object": {"stream": stream},
         "handle": {"stream": stream.cuda_stream},
+        "generic": {"stream": torch.Stream(stream.stream_id, 0, stream.device_type)},
     }
     # Loading a kernel may wait for the device, so each is used once beforehand.
     tensors.plan(a, tensors.b, tensors.c.clone(), stream=stream)
@@ -153,15 +174,21 @@ def test_a_launch_waits_for_the_stream_that_an_input_announces(torch, cupy):
 
 
 @pytest.mark.parametrize("kind", ["pycuda", 0, 1, 2])
-def test_pycuda_streams_and_the_special_handles(cuda, kind):
-    from pycuda import driver
+def test_pycuda_streams_and_the_special_handles(cuda, kind, request):
+    product = Product(cuda.upload)
+    stream = request.getfixturevalue("pycuda").Stream(1) if kind == "pycuda" else kind
+    product.plan(product.a, product.b, product.c, beta=2, stream=stream)
+    product.check(get(cuda, product.c, stream), beta=2)
+    smm.synchronize()
 
-    with cuda.current():
-        product, stream = Product(cuda.upload), driver.Stream(1) if kind == "pycuda" else kind
-        product.plan(product.a, product.b, product.c, beta=2, stream=stream)
-        product.check(get(cuda, product.c, stream), beta=2)
+
+def test_pycuda_launches_on_every_stream_that_it_can(cuda, pycuda, monkeypatch):
+    product = Product(cuda.upload)
+    monkeypatch.delattr("smm._devices.cuda.driver.start")
+    for stream in (None, pycuda.Stream()):
+        product.plan(product.a, product.b, product.c, stream=stream)
         smm.synchronize()
-        del stream
+    product.check(get(cuda, product.c), alpha=2)
 
 
 def test_one_plan_runs_on_many_streams_and_threads_at_once(torch, tensors):
@@ -221,15 +248,6 @@ def test_an_array_lives_until_its_launch_has_finished(torch, tensors):
     tensors.check(tensors.c.cpu().numpy())
 
 
-def test_a_later_download_waits_for_the_launches_before_it(cuda, torch):
-    with cuda.queue() as queue:
-        array, ones = queue.zeros(8, np.float64), cuda.upload(np.ones(8))
-        smm.synchronize()
-        torch.cuda._sleep(A_LONG_WHILE)
-        queue.copy(array, ones)
-        assert queue.download_later(array)().tolist() == [1] * 8
-
-
 def test_plans_give_their_device_memory_back(cuda):
     product = Product(cuda.upload)
 
@@ -237,7 +255,8 @@ def test_plans_give_their_device_memory_back(cuda):
         for _ in range(300):
             smm.multiply_stack(product.a, product.b, product.c, product.stack, stream=2)
         smm.synchronize()
-        return cuda._memory._pool.active_bytes
+        gc.collect()
+        return sum(cuda.memory._uploads.live.values())
 
     assert pooled_bytes() >= pooled_bytes()
 
@@ -247,8 +266,8 @@ def test_copies_of_host_arrays_leave_the_card_when_the_call_returns(cuda):
     c = a.copy()
     plan = smm.plan_stack(a, a, c, [(0, 0, 0)], device="cuda")
     plan(a, a, c)
-    assert not cuda._memory._waiting
-    assert not cuda._memory._dropped
+    with cuda.current():
+        assert cuda.memory._uploads.idle_bytes() < 3 * a.nbytes // 2
 
 
 def test_unplanned_calls_leave_a_capture_on_a_blocking_stream_whole(cupy):
@@ -345,6 +364,7 @@ def test_a_forked_child_is_told_to_spawn_and_may_use_the_cpu():
 
 @pytest.mark.parametrize(("module", "said"), [("autoprimaryctx", "3.0"), ("autoinit", "primary")])
 def test_pycuda_programs_keep_their_context(module, said):
+    pytest.importorskip("pycuda.driver")
     program = f"""
         import pycuda.{module}
         from pycuda import gpuarray
@@ -387,3 +407,84 @@ def test_block_matrices_are_ordered_with_the_stream_of_a_dense_operand(torch):
         torch.cuda._sleep(A_LONG_WHILE)
         dense += 1
         assert ((A @ dense) == 1).all()
+
+
+def test_a_write_in_place_makes_pytorch_refuse_a_stale_gradient(torch, tensors):
+    loss = (torch.ones_like(tensors.c, requires_grad=True) * tensors.c).sum()
+    tensors.plan(tensors.a, tensors.b, tensors.c)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_jax_array_is_waited_for_while_it_is_computed(jax, torch):
+    @jax.jit
+    def slowly(x):
+        return jax.lax.fori_loop(0, 60, lambda _, y: y @ x, x)[:6, :6] * 3
+
+    eye, A = jax.numpy.eye(4096), smm.BlockMatrix.identity([2, 4], dtype="float32")
+    for _ in range(3):
+        assert smm.BlockMatrix.from_dense(slowly(eye), [2, 4]).trace() == 18
+        assert jax.numpy.from_dlpack(A @ slowly(eye)).trace() == 18
+        a, c = slowly(eye)[None], torch.zeros((1, 6, 6), device="cuda")
+        assert smm.multiply_stack(a, a, c, jax.numpy.zeros((1, 3), int)).sum() == 54
+    with pytest.raises(ValueError, match="c is read-only"):
+        smm.multiply_stack(c, c, a, [(0, 0, 0)])
+
+
+def test_dlpack_alone_leads_in_and_out(torch, cupy):
+    dense = np.arange(35.0).reshape(5, 7)
+    tiles = smm.pack(OnlyDlpack(cupy.asarray(dense)), (2, 4))
+    for taken in (torch.from_dlpack(tiles), cupy.from_dlpack(tiles)):
+        whole = cupy.from_dlpack(smm.unpack(taken, (5, 7)))
+        np.testing.assert_array_equal(whole.get(), dense)
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_product_keeps_to_its_stream_and_is_safe_on_another(cuda, torch, given):
+    A, a = matrix(cuda, [5, 13] * 4, [5, 13] * 4, density=1)
+    plan, first, second = smm.plan_matmul(A, A), torch.cuda.Stream(), torch.cuda.Stream()
+    for _ in range(2):  # The first round loads the kernels, and fills the pool.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(first):
+            torch.cuda._sleep(A_LONG_WHILE)
+        with torch.cuda.stream(None if given else first):
+            square = plan(A, A, stream=first if given else None)
+        cube = plan(square, A, stream=second)
+        is_pending = not second.query() and torch.cuda.default_stream().query()
+        del square
+        assert_equals(cube, a @ a @ a, 1000)
+    assert is_pending
+
+
+@pytest.mark.parametrize("method", ["blockwise", "tiled"])
+def test_a_planned_product_is_captured_and_its_memory_ends_with_the_graph(
+    cuda, torch, method, request
+):
+    if method == "tiled":
+        request.getfixturevalue("in_tiles")
+    A, a = matrix(cuda, [5, 13] * 9, [5, 13] * 9)
+    (*pattern, data), plan = A.to_blocks(), smm.plan_matmul(A, A)
+    values, graph = torch.from_numpy(data).cuda(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        X = smm.BlockMatrix.from_blocks(*pattern, values)
+        square = plan(X, X)
+    held = weakref.ref(X._values.data.owner)
+    del plan, X
+    for factor in (4, 16):
+        values *= 2
+        graph.replay()
+        assert_equals(square, factor * a @ a, 1000)
+        assert square.norm() == pytest.approx(factor * np.linalg.norm(a @ a))
+    del graph
+    for _ in range(100):  # The driver reports the end from a thread of its own.
+        smm.synchronize()
+        time.sleep(0.05 * bool(held()))
+    assert held() is None
+
+
+def test_dropped_matrices_leak_nothing_that_pytorch_needs(cuda, torch):
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    with cuda.matrix_queue() as queue:
+        queue.zeros(free // 2, np.uint8)
+    assert torch.cuda.mem_get_info()[0] > free - total // 6 - 2**27

@@ -63,7 +63,7 @@ WRONG_CALLS = [
     ({"deterministic": "False"}, TypeError, "pass True or False"),
     ({"device": "gpu"}, ValueError, "device is 'gpu'"),
     ({"device": 0}, TypeError, "device is 0"),
-    ({"device": "cuda:99"}, smm.DeviceError, "driver|PyCUDA|CUDA|no cuda:99"),
+    ({"device": "cuda:99"}, smm.DeviceError, "driver|cuda-bindings|CUDA|no cuda:99"),
     ({"device": "hip:99"}, smm.DeviceError, "AMD|HIP|hip"),
     ({"stream": "default"}, TypeError, "stream has type str"),
     ({"stream": -1}, ValueError, "not a stream's handle"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,12 +12,15 @@ from cases import compiler_or_skip, first_guess
 
 import smm
 from smm._bench.inputs.files import read_triplets
-from smm._codegen.compilers import compile_file
+from smm._codegen.compilers import Nvcc, compile_file
 from smm._codegen.engines import usable_engines
 from smm._codegen.rendering import render
+from smm._codegen.rtc import Nvrtc
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
+from smm._devices.parallel import team_kernel
 from smm._spgemm.blockwise.kernels import Sizes, gpu_block_kernel
+from smm._spgemm.foresight import product_sources
 from smm._spgemm.tiled.kernel import tile_config, tile_kernel
 from smm._stacks.kernels.direct import Direct
 from smm._stacks.kernels.family import Kernel, render_kernel
@@ -81,8 +85,34 @@ def test_every_kind_of_kernel_compiles(compiler, target):
 SM_90 = gpu_target("cuda", "sm_90")
 
 
+def nvrtc_of(major):
+    """Return the NVRTC of a wheel. Those of two major releases can be installed side by side."""
+    folders = pytest.importorskip("nvidia").__path__
+    for folder in folders:
+        for path in Path(folder).glob(f"*/lib/libnvrtc.so.{major}"):
+            return Nvrtc("sm_90", path)
+    pytest.skip(f"needs the wheel of NVRTC {major}")
+
+
+@pytest.mark.parametrize("which", [12, 13, "nvcc"])
+def test_each_of_nvidias_compilers_takes_stacks_and_products(which):
+    if which == "nvcc" and not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    compiler = Nvcc("sm_90") if which == "nvcc" else nvrtc_of(which)
+    assert which in ("nvcc", compiler.release[0])
+    A = smm.BlockMatrix.identity([5, 13], device="cpu")._values
+    options = {"is_filtered": True, "finds_pattern": True}
+    sources = [*map(render_kernel, sample_kernels(SM_90))][::4]
+    sources += [*helper_sources(SM_90), team_kernel("sparse/order_rows", words=8)(SM_90)]
+    for tiles in (None, tile_config(SM_90, A.dtype, A.pattern.columns)):
+        sources += product_sources(SM_90, A.dtype, A.pattern, A.pattern, tiles, **options)
+    binary = compiler.compile("\n".join(source.text for source in dict.fromkeys(sources)))
+    assert not [source.name for source in sources if source.name.encode() not in binary]
+
+
 def compile_without_spills(sources):
-    compiler_or_skip(SM_90)
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
     flags = "-cubin -arch=sm_90 --jump-table-density=0 -Xptxas --warn-on-spills,--warning-as-error"
     text = "\n".join(source.text for source in sources)
     return compile_file(["nvcc", *flags.split()], text, "kernel.cu", "")

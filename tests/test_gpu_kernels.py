@@ -25,8 +25,8 @@ from cases import (
 from emulator import EmulatedDevice
 
 from smm._codegen.targets import gpu_target
-from smm._core.arrays import operand
 from smm._core.checks import DTYPES
+from smm._core.libraries import operand
 from smm._stacks.kernels.direct import Direct
 from smm._stacks.kernels.family import Kernel
 from smm._stacks.kernels.naive import Naive
@@ -259,8 +259,6 @@ def test_blocks_beyond_element_2_to_the_31(variant):
 @each_variant
 def test_in_allocations_of_their_own_for_compute_sanitizer(cuda, variant):
     """With no slack around the arrays, memcheck sees any stray access. See docs/architecture.md."""
-    from pycuda import gpuarray
-
     if variant.engine == "mma" and not cuda.target.has_fast_float64:
         pytest.skip("needs a card with float64 tensor cores")
     kernels = [
@@ -270,8 +268,7 @@ def test_in_allocations_of_their_own_for_compute_sanitizer(cuda, variant):
     ]
     if variant.engine and cuda.target.fitted.most_hinted_entries:
         kernels.append(dataclasses.replace(kernels[1], hinted=True))
-    with cuda.current():
-        check_all(cuda, kernels, runs=(*[1] * 600, 3, 40), beta=0.5, place=gpuarray.to_gpu)
+    check_all(cuda, kernels, runs=(*[1] * 600, 3, 40), beta=0.5, place=cuda.upload)
 
 
 @each_dtype

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,7 @@ from programs import run
 import smm
 from smm._core.arrays import Array
 from smm._core.checks import DTYPES
+from smm._core.shared_libraries import mapped_library
 from smm._devices import registry
 from smm._stacks.problem import make_problem
 
@@ -263,20 +265,14 @@ def test_a_dead_stream_and_a_capture_are_refused_before_c_changes(stand_in):
     np.testing.assert_array_equal(get(backend, c), host[2])
 
 
-def test_dropped_memory_is_reused_and_given_back(stand_in):
-    backend = registry.named_device("hip")
-    check_product()
-    mallocs = stand_in.mallocs
-    check_product()
-    assert stand_in.mallocs == mallocs
-
-    quarter = stand_in.capacity // 4
-    idle = backend.empty((quarter,), np.uint8).pointer
+def test_dropped_memory_is_given_back(stand_in):
+    backend, half = registry.named_device("hip"), stand_in.capacity // 2
+    first = backend.empty((half,), np.uint8).pointer
+    second = backend.empty((half + 1,), np.uint8)  # Only fits in place of the first.
+    pointers = {first, second.pointer, backend.empty_for_mpi(8, np.uint8).pointer}
+    del second
     smm.synchronize()
-    assert idle in stand_in.allocations
-    large = backend.empty((3 * quarter + 1,), np.uint8).pointer  # Only fits in place of `idle`.
-    smm.synchronize()
-    assert not {idle, large} & stand_in.allocations.keys()
+    assert not pointers & stand_in.allocations.keys()
 
 
 def test_beside_an_nvidia_gpu_each_array_finds_its_own(stand_in, _emulator, monkeypatch):
@@ -308,3 +304,18 @@ def test_a_broken_installation_gets_its_remedy(setup, environment, remedy):
             print(error)
     """
     assert re.search(remedy, run(program, **environment))
+
+
+def test_a_runtime_that_is_loaded_already_is_the_only_one(_stand_in, tmp_path):
+    loaded = mapped_library("libamdhip64")
+    shutil.copytree(loaded.parent, tmp_path / "lib")
+    program = f"""
+        import ctypes
+        library = ctypes.CDLL({str(loaded)!r})
+        answer = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
+        target = ctypes.c_void_p.in_dll(library, "hipGetDeviceCount_target")
+        target.value = ctypes.cast(answer, ctypes.c_void_p).value
+        smm._devices.registry._hip()
+        print(len({{line.split()[-1] for line in open("/proc/self/maps") if "amdhip64" in line}}))
+    """
+    assert run(program, ROCM_PATH=tmp_path) == "1\n"

@@ -7,7 +7,7 @@ from matrices import FEW, matrix
 
 import smm
 from smm._codegen.source import Declarations
-from smm._core.arrays import look_at
+from smm._core.libraries import look_at
 from smm._devices.device import Launch
 from smm._sparse.elementwise import combine
 

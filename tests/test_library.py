@@ -107,13 +107,11 @@ def streams(library):
     if library.backend.is_host or isinstance(library, EmulatedLibrary):
         yield list(range(101, 109))
         return
-    from pycuda import driver
+    from smm._devices.cuda.driver import new_stream
 
     with library.backend.current():
-        made = [driver.Stream(1) for _ in range(8)]
-    yield [stream.handle for stream in made]
-    with library.backend.current():
-        made.clear()
+        made = [new_stream() for _ in range(8)]
+    yield made
 
 
 def runs_for(triplet):

@@ -15,7 +15,7 @@ from smm._bench import packing as timer
 from smm._bench.measuring import Method
 from smm._codegen.compilers import CCompiler, compile_file
 from smm._codegen.targets import gpu_target
-from smm._core.arrays import look_at, operand
+from smm._core.libraries import look_at, operand
 from smm._layout.packing import move
 from smm._layout.patches import Tiling, packing_kernel
 
@@ -269,13 +269,10 @@ def test_the_timer_refuses_what_makes_no_matrix(working_set, padding):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(128, 192), (67, 131)], ids=str)
 def test_in_allocations_of_their_own_for_compute_sanitizer(cuda, shape):
-    from pycuda import gpuarray
-
     matrix = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
     flags = {"transpose_inner": True, "transpose_outer": True}
-    with cuda.current():
-        tiles = smm.pack(gpuarray.to_gpu(matrix), (8, 16), **flags).get()
-        whole = smm.unpack(gpuarray.to_gpu(tiles), shape, **flags).get()
-        flat = smm.dbcsr.transpose([0], gpuarray.to_gpu(matrix.ravel()), *shape[::-1]).get()
+    tiles = smm.pack(cuda.upload(matrix), (8, 16), **flags)
+    whole = cuda.download(smm.unpack(tiles, shape, **flags))
+    flat = cuda.download(smm.dbcsr.transpose([0], cuda.upload(matrix.ravel()), *shape[::-1]))
     np.testing.assert_array_equal(whole, matrix)
     np.testing.assert_array_equal(flat, matrix.T.ravel())

@@ -19,7 +19,7 @@ def device(request):
 def test_import_opens_nothing_and_writes_nothing(tmp_path):
     program = """
         import sys, threading, smm
-        print(sorted({"jinja2", "pycuda", "scipy", "click", "rich"} & set(sys.modules)))
+        print(sorted({"jinja2", "cuda", "pycuda", "scipy", "click", "rich"} & set(sys.modules)))
         print(threading.active_count(), "libcuda" in open("/proc/self/maps").read())
     """
     folders = dict.fromkeys(("HOME", "SMM_CACHE_DIR", "SMM_TUNING_DIR"), tmp_path)

@@ -32,7 +32,7 @@ NAMES = {
         unpack(tiles, shape, *, transpose_inner=False, transpose_outer=False, stream=None)
         render(m, n, k, *, dtype='float64', op_a='N', op_b='N', deterministic=True, \
             target='cuda', arch=None)
-        matmul(A, B, *, alpha=1, beta=0, out=None, eps=0, keep_pattern=False)
+        matmul(A, B, *, alpha=1, beta=0, out=None, eps=0, keep_pattern=False, stream=None)
         plan_matmul(A, B); vdot(A, B); synchronize()
     """,
     "dbcsr": """
@@ -42,7 +42,7 @@ NAMES = {
     "distributed": "DistributedMatrix; local_device(comm=None)",
     "StackPlan": "info; __call__(a, b, c, *, alpha=1, beta=1, stream=None)",
     "PlanInfo": "device; source; parameters",
-    "MatmulPlan": "__call__(A, B, *, alpha=1, beta=0, out=None)",
+    "MatmulPlan": "__call__(A, B, *, alpha=1, beta=0, out=None, stream=None)",
     "BlockMatrix": f"""{MATRIX}
         from_dense(dense, row_sizes, col_sizes=None, *, eps=0, device=None)
         from_scipy(sparse, row_sizes=None, col_sizes=None, *, device=None)

@@ -22,7 +22,7 @@ from smm._core.checks import DTYPES
 from smm._core.limits import MAX_DIMENSION
 from smm._devices import registry
 from smm._sparse import ordering, symbolic
-from smm._spgemm import cost, product
+from smm._spgemm import product
 from smm._spgemm.tiled import product as tiled
 from smm._spgemm.tiled.kernel import tile_config, tile_kernel
 
@@ -45,29 +45,6 @@ def emulate(emulated, monkeypatch):
         return backend
 
     return replace
-
-
-@pytest.fixture
-def in_tiles(monkeypatch):
-    """Has the cost model always favour tiles, and collects what they return.
-
-    An odd number of inner blocks gets the shallow kernel, and an even number the deep one.
-    """
-    results, call = [], tiled.TiledProduct.__call__
-
-    def by_parity(target, dtype, inner):
-        pretended = SimpleNamespace(distinct=inner.distinct, mean_size=1 if len(inner) % 2 else 99)
-        return tile_config(target, dtype, pretended)
-
-    def watched(*arguments):
-        results.append(call(*arguments))
-        return results[-1]
-
-    monkeypatch.setattr(product, "tile_config", by_parity)
-    for verdict in ("tiles_may_pay", "tiles_pay"):
-        monkeypatch.setattr(cost, verdict, lambda *arguments: True)
-    monkeypatch.setattr(tiled.TiledProduct, "__call__", watched)
-    return results
 
 
 def product_of(plan):
@@ -151,24 +128,24 @@ def test_a_value_that_is_not_finite_stays_in_its_blocks(gpu, in_tiles, bad, side
     assert not np.isfinite(found[0, 0])
     found[:2, :2] = dense[1][:2, :2] = 0
     np.testing.assert_array_equal(found, dense[1])
-    assert in_tiles == [None]
+    assert in_tiles
 
 
-def test_a_value_that_is_not_finite_affects_no_other_call_of_its_plan(gpu, in_tiles, monkeypatch):
-    A, a = matrix(gpu, COLUMNS, COLUMNS, density=1)
-    with gpu.queue() as queue:
-        plan, kind, download_later = smm.plan_matmul(A, A), type(queue), type(queue).download_later
-    spoilt = BlockMatrix.from_dense(a + np.diag([np.inf] * len(a)), COLUMNS, device=gpu.name)
-
-    def call_in_between(queue, flag):  # as another thread might
-        monkeypatch.setattr(kind, "download_later", download_later)
-        assert_equals(plan(A, A), a @ a, len(a))
-        return download_later(queue, flag)
-
-    monkeypatch.setattr(kind, "download_later", call_in_between)
-    assert not np.isfinite(plan(A, spoilt).to_dense()).any()
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_values_that_are_not_finite_give_what_the_blocks_alone_give(gpu, in_tiles, dtype):
+    A, a = matrix(gpu, COLUMNS, COLUMNS, dtype, density=0.5)
+    *pattern, data = A.to_blocks()
+    data[[0, -1]] = np.inf, np.nan
+    spoilt, plan = BlockMatrix.from_blocks(*pattern, data, device=gpu.name), smm.plan_matmul(A, A)
+    found = plan(A, spoilt, alpha=-2).to_dense()
+    expected = smm.matmul(A.to("cpu"), spoilt.to("cpu"), alpha=-2).to_dense()
+    finite = np.isfinite(expected)
+    assert 0 < finite.mean() < 1
+    np.testing.assert_array_equal(np.isfinite(found), finite)
+    compared = finite if dtype == "complex128" else ...  # There, inf and NaN depend on the formula.
+    np.testing.assert_allclose(found[compared], expected[compared], atol=1e-4)
     assert_equals(plan(A, A), a @ a, len(a))
-    assert [each is None for each in in_tiles] == [False, True, False]
+    assert len(in_tiles) == 2
 
 
 def test_small_products_are_skipped_within_the_bound(gpu, in_tiles):

@@ -148,6 +148,6 @@ def test_the_search_climbs_to_a_best_that_no_guess_has():
     search = Search(
         all_guesses(problem, target), SimpleNamespace(measure=measure, is_right=lambda kernel: True)
     )
-    while kernels := search.next_round():
-        search.measure_round(kernels)
+    while kernels := search.next_generation():
+        search.measure_generation(kernels)
     assert search.best.parameters == best

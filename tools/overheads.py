@@ -41,10 +41,11 @@ def libraries(device: Device) -> Iterator[tuple[str, Callable[[Any], Any], Any]]
     if device.is_host:
         yield "NumPy", np.array, None
         return
-    import pycuda.autoprimaryctx  # noqa: F401
-    from pycuda import driver, gpuarray
+    with suppress(ImportError):
+        import pycuda.autoprimaryctx  # noqa: F401
+        from pycuda import driver, gpuarray
 
-    yield "PyCUDA", gpuarray.to_gpu, driver.Stream()
+        yield "PyCUDA", gpuarray.to_gpu, driver.Stream()
     with suppress(ImportError):
         import cupy
 
@@ -65,7 +66,11 @@ def report_calls(device: Device) -> None:
         )
         if stream is not None:
             seconds = median_seconds(partial(plan, *arrays, stream=stream), 200, 25)
-            line += f"; with a stream of its own {seconds * 1e6:.1f} us"
+            line += f"; given a stream of its own {seconds * 1e6:.1f} us"
+        if hasattr(stream, "__enter__"):
+            with stream:
+                seconds = median_seconds(partial(plan, *arrays), 200, 25)
+            line += f"; with that stream current {seconds * 1e6:.1f} us"
         click.echo(line)
 
 

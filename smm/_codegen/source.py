@@ -29,6 +29,10 @@ _C_NUMBERS = {
 _DECLARATION = re.compile(r"([\w ]+?) *(\*?) *\b(\w+)(\[2\])?")
 _IGNORED = re.compile(r"/\*.*?\*/|//[^\n]*|\b(const|volatile|struct|__restrict__)\b", re.DOTALL)
 
+Write = Callable[[bytearray, int, Any], None]
+Writer = tuple[str, int, Write]
+"""A field's name and offset, and what checks and packs its value."""
+
 
 class Number:
     """Any Python number that fits. An integer type refuses a float, and a real one a complex."""
@@ -36,16 +40,12 @@ class Number:
     def __init__(self, dtype: DTypeLike, *, aligned_as_part: bool = False) -> None:
         self.dtype = np.dtype(dtype)
         self.size = self.dtype.itemsize
-        self._is_complex = self.dtype.kind == "c"
         self.alignment = self.dtype.alignment if aligned_as_part else self.size
-        code = self.dtype.char
-        self._pack = struct.Struct(2 * code.lower() if self._is_complex else code).pack_into
-
-    def write(self, packed: bytearray, offset: int, value: Any) -> None:
-        if self._is_complex:
-            self._pack(packed, offset, value.real, value.imag)
+        if self.dtype.kind == "c":
+            pack = struct.Struct(2 * self.dtype.char.lower()).pack_into
+            self.write: Write = lambda packed, offset, x: pack(packed, offset, x.real, x.imag)
         else:
-            self._pack(packed, offset, value)
+            self.write = struct.Struct(self.dtype.char).pack_into
 
 
 class Pointer:
@@ -75,12 +75,13 @@ class Record:
             offset = round_up(self.size, kind.alignment)
             self.fields[name] = offset, kind
             self.size, self.alignment = offset + kind.size, max(self.alignment, kind.alignment)
+        self.writers: list[Writer] = [(x, at, kind.write) for x, (at, kind) in self.fields.items()]
 
     def write(self, packed: bytearray, offset: int, value: object) -> None:
         """None leaves zeros."""
         if value is not None:
-            for name, (start, kind) in self.fields.items():
-                kind.write(packed, offset + start, getattr(value, name))
+            for name, start, write in self.writers:
+                write(packed, offset + start, getattr(value, name))
 
 
 Type = Number | Pointer | Record

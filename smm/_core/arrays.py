@@ -3,8 +3,8 @@
 import functools
 import math
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,12 @@ class Array:
     """In bytes; None if the array is C-contiguous."""
     ordinal: int | None = None
     """The GPU, where the array itself says so."""
+    platform: str | None = None
+    """Likewise, "cuda" or "hip"."""
+    is_lent: bool = False
+    """Whether its library may reuse the memory at once, even under the default stream's work."""
+    is_replayed: bool = False
+    """Whether a CUDA graph writes it, so that it may change at any time."""
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -52,11 +58,12 @@ class Array:
         return self if self.on_device else self.owner
 
     def view(self, start: int, *shape: int) -> "Array":
-        """Return the elements from `start` on of a contiguous array, in a shape."""
+        """Return the elements from `start` on of one of smm's own arrays, in a shape."""
         count, size = math.prod(shape), self.dtype.itemsize
         if not self.on_device:
-            return look_at(np.asarray(self.owner).ravel()[start : start + count].reshape(shape))
-        return replace(self, pointer=self.pointer + start * size, shape=shape, nbytes=count * size)
+            part = np.asarray(self.owner).ravel()[start : start + count]
+            return look_at_numpy(self.name, part.reshape(shape))
+        return Array(self.owner, self.pointer + start * size, shape, self.dtype, count * size)
 
     def span(self) -> tuple[int, int]:
         """Return the bytes before `pointer`, and those of the whole array with its gaps."""
@@ -64,38 +71,6 @@ class Array:
         reaches = [(size - 1) * stride for size, stride in steps]
         before = -sum(reach for reach in reaches if reach < 0)
         return before, sum(map(abs, reaches)) + self.dtype.itemsize if reaches else self.nbytes
-
-
-def is_device_array(array: Any) -> bool:
-    """Tell device arrays from host data, without asking them to export anything."""
-    if is_from(type(array), "torch", "Tensor"):
-        return bool(array.is_cuda)
-    return hasattr(type(array), "__cuda_array_interface__") or hasattr(
-        array, "__cuda_array_interface__"
-    )
-
-
-def look_at(array: Any, name: str = "the array") -> Array:
-    """Describe a NumPy array or a device array, whatever its strides."""
-    return _reader(array.__class__)(name, array)
-
-
-def operand(name: str, array: Any, *, output: bool = False) -> Array:
-    """Describe an array that a kernel is to use in place, and refuse one that it cannot."""
-    found = _reader(array.__class__)(name, array)
-    if found.strides is not None:
-        raise SmmValueError(
-            f"{name} has shape {found.shape} and byte strides {found.strides}, so it is not "
-            "C-contiguous; pass a contiguous copy (ascontiguousarray, or .contiguous())"
-        )
-    alignment = found.dtype.itemsize if found.on_device else found.dtype.alignment
-    if found.nbytes and found.pointer % alignment:
-        raise SmmValueError(
-            f"{name} starts at {found.pointer:#x}, not a multiple of {alignment} bytes; pass a copy"
-        )
-    if output and not found.writable:
-        raise SmmValueError(f"{name} is read-only; pass an array that may be written")
-    return found
 
 
 def check_apart(output: Array, *inputs: Array) -> None:
@@ -125,45 +100,12 @@ def common_dtype(first: Array, *others: Array) -> str:
     return name
 
 
-def stream_handle(stream: Any) -> int:
-    """Return the handle of an integer, or of a PyCUDA, CuPy or PyTorch stream."""
-    attribute = _handle_attribute(stream.__class__)
-    handle = getattr(stream, attribute) if attribute else stream
-    if type(handle) is not int and not isinstance(handle, np.integer):
-        raise SmmTypeError(
-            f"stream has type {type(stream).__name__}; pass an integer handle, or a PyCUDA, CuPy "
-            "or PyTorch stream"
-        )
-    # The driver reads any handle but its three constants as an address.
-    if not (0 <= handle <= 2 or 4096 <= handle < 2**64):
-        raise SmmValueError(f"stream is {handle}, which is not a stream's handle; pass the stream")
-    return int(handle) or DEFAULT_STREAM
-
-
 def is_from(kind: type, module: str, name: str) -> bool:
     """Tell whether a type is a library's class, without importing the library."""
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
-@functools.lru_cache(maxsize=64)
-def _reader(kind: type) -> Callable[[str, Any], Array]:
-    if issubclass(kind, np.ndarray):
-        return _look_at_numpy
-    if is_from(kind, "torch", "Tensor"):
-        return _look_at_tensor
-    return _look_at_gpuarray if is_from(kind, "pycuda.gpuarray", "GPUArray") else _look_at_interface
-
-
-@functools.lru_cache(maxsize=64)
-def _handle_attribute(kind: type) -> str | None:
-    """Return where a library's stream keeps its handle. Arrays and events have such names too."""
-    is_stream = any("Stream" in base.__name__ for base in kind.__mro__)
-    names = {"torch": "cuda_stream", "cupy": "ptr", "pycuda": "handle"}
-    libraries = (base.__module__.partition(".")[0] for base in kind.__mro__ if is_stream)
-    return next((names[library] for library in libraries if library in names), None)
-
-
-def _look_at_numpy(name: str, array: np.ndarray[Any, Any]) -> Array:
+def look_at_numpy(name: str, array: np.ndarray[Any, Any]) -> Array:
     if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
         raise SmmTypeError(f"{name} is a masked array; pass {name}.filled(0)")
     flags = array.flags
@@ -174,36 +116,8 @@ def _look_at_numpy(name: str, array: np.ndarray[Any, Any]) -> Array:
     )  # fmt: skip
 
 
-def _look_at_gpuarray(name: str, array: Any) -> Array:
-    """Ask PyCUDA directly, in half the time that its interface takes."""
-    strides = None if array.flags.c_contiguous or not array.nbytes else array.strides
-    pointer = int(array.gpudata) if array.nbytes else 0
-    return Array(
-        array, pointer, array.shape, array.dtype, array.nbytes, True, None, name, True, strides
-    )
-
-
-def _look_at_interface(name: str, array: Any) -> Array:
-    interface = getattr(array, "__cuda_array_interface__", None)
-    if interface is None:
-        raise SmmTypeError(
-            f"{name} has type {type(array).__name__}; pass a NumPy array, or a device array with "
-            "__cuda_array_interface__ (PyCUDA, CuPy, PyTorch)"
-        )
-    if interface.get("mask") is not None:
-        raise SmmTypeError(f"{name} has a mask; pass an array without one")
-    shape, strides = tuple(interface["shape"]), interface.get("strides")
-    dtype, nbytes, strides = _form(shape, interface["typestr"], strides and tuple(strides))
-    pointer, read_only = interface["data"]
-    stream = interface.get("stream")
-    return Array(
-        array, pointer or 0, shape, dtype, nbytes,
-        True, None if stream is None else stream or DEFAULT_STREAM, name, not read_only, strides,
-    )  # fmt: skip
-
-
 @functools.lru_cache(maxsize=1024)
-def _form(
+def form_of(
     shape: tuple[int, ...], typestr: str, strides: tuple[int, ...] | None
 ) -> tuple[np.dtype[Any], int, tuple[int, ...] | None]:
     """Return an array's dtype, its bytes, and its strides unless it is contiguous."""
@@ -218,37 +132,9 @@ def _form(
     return dtype, nbytes, None
 
 
-_TENSOR_DTYPES: dict[Any, np.dtype[Any]] = {}
-
-
-def _look_at_tensor(name: str, tensor: Any) -> Array:
-    """Ask PyTorch directly: its interface is slow, and hides the stream and lazy conjugation."""
-    torch = sys.modules["torch"]
-    if not tensor.is_cuda:
-        raise SmmTypeError(
-            f"{name} is a PyTorch tensor on {tensor.device}; pass {name}.numpy() or {name}.cuda()"
-        )
-    if tensor.is_conj() or tensor.is_neg():
-        raise SmmValueError(
-            f"{name} is conjugated or negated lazily; pass {name}.resolve_conj().resolve_neg()"
-        )
-    if tensor.requires_grad:
-        raise SmmValueError(f"{name} requires a gradient, which smm has not; pass {name}.detach()")
-    if tensor.layout is not torch.strided:
-        raise SmmTypeError(f"{name} has the layout {tensor.layout}; pass {name}.to_dense()")
-    dtype = _TENSOR_DTYPES.get(tensor.dtype)
-    if dtype is None:
-        try:
-            dtype = _TENSOR_DTYPES[tensor.dtype] = np.dtype(
-                str(tensor.dtype).removeprefix("torch.")
-            )
-        except TypeError:
-            raise SmmTypeError(f"{name} has dtype {tensor.dtype}; pass {name}.float()") from None
-    strides = None if tensor.is_contiguous() else tuple(s * dtype.itemsize for s in tensor.stride())
-    ordinal = tensor.get_device()
-    # The public `current_stream` builds an object, which costs as much as the launch itself.
-    stream = torch._C._cuda_getCurrentRawStream(ordinal) or DEFAULT_STREAM
-    return Array(
-        tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, tensor.nbytes,
-        True, stream, name, True, strides, ordinal,
-    )  # fmt: skip
+def as_numpy(array: Array) -> np.ndarray[Any, Any]:
+    """Return a NumPy array at another's address, which keeps that alive."""
+    if not array.nbytes:
+        return np.empty(array.shape, array.dtype)
+    interface = array.__cuda_array_interface__ | {"strides": array.strides}
+    return np.asarray(SimpleNamespace(owner=array.owner, __array_interface__=interface))

@@ -68,6 +68,8 @@ def check_scalar(name: str, value: Any, is_complex: bool) -> complex:
 
 def check_factor(name: str, value: Any, dtype: np.dtype[Any]) -> complex:
     """Return a number to scale blocks by. One that only their dtype makes infinite is refused."""
+    if type(value) is int and 0 <= value <= 1:
+        return value  # The defaults, by the shortest way.
     number = check_scalar(name, value, dtype.kind == "c")
     if dtype.char in "fF" and (
         _LARGEST_SINGLE < abs(number.real) < math.inf

@@ -21,10 +21,12 @@ from smm._codegen import cache
 from smm._codegen.compilers import CCompiler
 from smm._codegen.source import Source
 from smm._codegen.targets import Target
-from smm._core.arrays import Array, look_at, stream_handle
+from smm._core.arrays import Array
 from smm._core.errors import CompileError
 from smm._core.integers import ceil_div, round_up
+from smm._core.libraries import look_at
 from smm._core.memo import remembered
+from smm._core.streams import stream_handle
 from smm._core.threads import run_interruptibly, run_on_threads, thread_count
 from smm._devices.device import Device, Launch, Queue
 

@@ -5,20 +5,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from smm._codegen.compilers import Compiler, compiler_for
-from smm._codegen.source import Source
+from smm._codegen.building import Compiler
+from smm._codegen.compilers import compiler_for
+from smm._codegen.source import Source, Writer
 from smm._codegen.targets import Target
 from smm._core.arrays import DEFAULT_STREAM, Array
 from smm._core.memo import remembered
-
-# Leads a queue's arrays, so that the streams of the others are tied to the default one both ways.
-_ON_DEFAULT_STREAM = Array(None, 0, (0,), np.dtype(np.uint8), 0, stream=DEFAULT_STREAM)
 
 
 class Timing(NamedTuple):
@@ -47,25 +43,27 @@ class Launch:
         self.grid = grid
         self._bound = bound
         """Keeps the arrays alive."""
-        self._fields = self.source.arguments.fields
-        self._open = len(self._fields) - len(bound)
-        self._packed = self._pack(bytearray(self.source.arguments.size), bound)
+        writers = self.source.arguments.writers
+        self._open = [each for each in writers if each[0] not in bound]
+        self._packed = bytearray(self.source.arguments.size)
+        given = [each for each in writers if each[0] in bound] if self._open else writers
+        self._pack(self._packed, given, bound)
 
     def __call__(self, queue: "Queue", /, **arguments: Any) -> None:
         """Start the kernel, given the other arguments."""
-        if len(arguments) != self._open or not self._bound.keys().isdisjoint(arguments):
-            lacking = " ".join(self._fields.keys() - self._bound.keys() - arguments.keys())
-            raise TypeError(f"{self.source.name} lacks {lacking}; got {[*arguments]}")
-        queue.start(self, self._pack(self._packed.copy(), arguments))
+        self._pack(packed := self._packed.copy(), self._open, arguments)
+        queue.start(self, packed)
 
-    def _pack(self, packed: bytearray, arguments: dict[str, Any]) -> bytearray:
+    def _pack(self, packed: bytearray, writers: list[Writer], arguments: dict[str, Any]) -> None:
         try:
-            for name, value in arguments.items():
-                offset, kind = self._fields[name]
-                kind.write(packed, offset, value)
-        except (KeyError, TypeError, AttributeError, struct.error) as error:
-            raise TypeError(f"{self.source.name} cannot take its {name}: {error!r}") from None
-        return packed
+            for name, offset, write in writers:
+                write(packed, offset, arguments[name])
+        except (KeyError, TypeError, AttributeError, OverflowError, struct.error) as error:
+            cause = "lacks" if name not in arguments else "cannot take its"
+            raise TypeError(f"{self.source.name} {cause} {name}: {error!r}") from None
+        if len(arguments) != len(writers):
+            unknown = arguments.keys() - {each[0] for each in writers}
+            raise TypeError(f"{self.source.name} cannot take its {', '.join(unknown)}")
 
 
 class Queue(ABC):
@@ -74,6 +72,8 @@ class Queue(ABC):
     device: "Device"
     order: Hashable = DEFAULT_STREAM
     """Equal for two queues only if their launches can never overlap."""
+    is_capturing = False
+    """Whether the work goes into a graph, to run later and perhaps many times."""
 
     def launch(self, source: Source, grid: int, /, **arguments: Any) -> None:
         """Load a kernel if need be, and start it."""
@@ -86,10 +86,6 @@ class Queue(ABC):
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         self.clear(array := self.empty(shape, dtype))
         return array
-
-    def download_later(self, array: Array) -> Callable[[], NDArray[Any]]:
-        """Return a function that downloads an array, and need not wait for later launches."""
-        return partial(self.download, array)
 
     def hold(self, owner: object) -> None:  # noqa: B027
         """Keep an object, and the memory that it owns, alive until the work has finished."""
@@ -133,6 +129,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self._functions: dict[tuple[str, int], Any] = {}
+        self._foreseen: set[str] = set()
         self._modules: dict[bytes, Any] = {}
         """A driver may go on reading a binary, so the keys must live as long as the modules."""
 
@@ -144,6 +141,7 @@ class Device(ABC):
         """Return a kernel, from memory, the cache or the compiler."""
         if (key := (source.text, source.shared_bytes)) not in self._functions:
             binary = self.compiler.build(source.text)
+            self._foreseen.add(source.text)
             with self.current():
                 if binary not in self._modules:
                     self._modules.setdefault(binary, self.load_module(binary))
@@ -151,17 +149,32 @@ class Device(ABC):
         return Program(source, self._functions[key])
 
     def compile_ahead(self, sources: Iterable[Source]) -> None:
-        """Compile side by side what `load` will be asked for."""
-        if texts := [x.text for x in sources if (x.text, x.shared_bytes) not in self._functions]:
-            self.compiler.build_ahead(texts)
+        """Start to compile, side by side, what `load` will be asked for."""
+        waiting: list[str] = []
+        for source in sources:
+            if source.text not in self._foreseen:
+                self._foreseen.add(source.text)
+                waiting.append(source.text)
+                if self.compiler.bundle == 1:  # It need not wait for the others to be rendered.
+                    self.compiler.start_building([waiting.pop()])
+        if waiting:
+            self.compiler.start_building(waiting)
 
     def resident_blocks(self, program: Program) -> int:
         """Return how many thread blocks of a kernel the whole GPU runs at once."""
         return self.multiprocessors
 
-    def default_queue(self, *arrays: Array) -> AbstractContextManager[Queue]:
-        """Open the default stream, which waits for the arrays' streams, and they for it."""
-        return self.queue(None, _ON_DEFAULT_STREAM, *arrays)
+    def matrix_queue(self, stream: Any = None, *arrays: Array) -> AbstractContextManager[Queue]:
+        """Open a queue for block matrices. All such queues of a device keep their work in order.
+
+        With neither a stream nor arrays, it is on the current stream of PyTorch or CuPy.
+        """
+        return self.queue(stream, *arrays)
+
+    def read(self, array: Array) -> NDArray[Any]:
+        """Wait for one of a block matrix's arrays, and return it on the host."""
+        with self.matrix_queue() as queue:
+            return queue.download(array)
 
     def download(self, array: Array, stream: Any = None) -> NDArray[Any]:
         """Wait for an array on a user's stream or its own, and return it on the host."""
@@ -174,6 +187,10 @@ class Device(ABC):
         `stream` is the user's argument to the call that will fill it.
         """
         return self.empty(shape, dtype).exported()
+
+    def empty_for_mpi(self, length: int, dtype: DTypeLike) -> Array:
+        """Return an array that other processes can map, as they cannot a GPU's pooled memory."""
+        return self.empty(length, dtype)
 
     def time(self, call: Callable[[], object], repeat: int) -> Timing:
         """Time `repeat` calls in a row, and return their mean."""

@@ -4,20 +4,49 @@ import math
 import sys
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from smm._core.arrays import DEFAULT_STREAM, Array, is_from, look_at, stream_handle
+from smm._core import dlpack
+from smm._core.arrays import DEFAULT_STREAM, Array, is_from
 from smm._core.errors import DeviceError, SmmMemoryError
+from smm._core.libraries import look_at
+from smm._core.streams import stream_handle
 from smm._devices.device import Device, Queue, Timing
 
-MOST_IDLE_BYTES = 128 * 2**20
-"""What a GPU keeps for reuse of the dropped arrays from `Device.empty`."""
 IDLE_SHARE = 6
-"""Of those from `Queue.empty`, it keeps its whole memory divided by this."""
+"""Of dropped arrays, a GPU keeps for reuse at most its whole memory divided by this."""
+
+
+class Buffer:
+    """An allocation. Any thread may drop it, with any GPU current."""
+
+    def __init__(self, pointer: int, free: Callable[[], None]) -> None:
+        self.pointer, self._free = pointer, free
+
+    def __del__(self) -> None:
+        self._free()
+
+
+class Exported(Array):
+    """An array for a user whose own library smm cannot allocate from. Any library can take it."""
+
+    __slots__ = ("_device",)
+    _device: "GpuDevice"
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.DEVICE_TYPES[self._device.target.platform], self._device.ordinal
+
+    def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
+        place = self.__dlpack_device__()
+        if options.get("copy") or tuple(options.get("dl_device") or place) != place:
+            raise BufferError("smm only shares this array where it is; copy it in your library")
+        if stream != -1:  # Opening a queue makes it wait for the array.
+            with self._device.queue(stream or DEFAULT_STREAM, self):
+                pass
+        return dlpack.capsule_of(self, self._device.target.platform, self._device.ordinal)
 
 
 def fork_message(runtime: str) -> str:
@@ -28,12 +57,12 @@ def fork_message(runtime: str) -> str:
 
 
 def new_array(
-    allocate: Callable[[int], Any],
+    allocate: Callable[[int], Buffer],
     shape: int | tuple[int, ...],
     dtype: DTypeLike,
     stream: int | None = None,
 ) -> Array:
-    """Return an array in what `allocate` gives for so many bytes, which has a `pointer`."""
+    """Return an array in what `allocate` gives for so many bytes."""
     shape, dtype = shape if isinstance(shape, tuple) else (shape,), np.dtype(dtype)
     nbytes = math.prod(shape) * dtype.itemsize
     buffer = allocate(nbytes)
@@ -56,6 +85,7 @@ class GpuQueue(Queue):
 
 class GpuDevice(Device):
     is_host = False
+    ordinal: int
     allocation_errors: tuple[type[Exception], ...] = (MemoryError, RuntimeError)
     """What the arrays' libraries raise when they cannot allocate. Each has its own."""
 
@@ -91,7 +121,9 @@ class GpuDevice(Device):
         handle = look_at(like, "like").stream if stream is None else stream_handle(stream)
         # The stream that an array announces must live as long as the array.
         owner = own.owner, like if stream is None else stream
-        return replace(own, owner=owner, stream=handle or DEFAULT_STREAM)
+        result = Exported(owner, own.pointer, shape, own.dtype, own.nbytes)
+        result.stream, result._device = handle or DEFAULT_STREAM, self
+        return result
 
     def empty_from_library(self, shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
         """Return an array that the library of `like` allocates and frees, if smm knows that."""

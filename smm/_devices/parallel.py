@@ -43,11 +43,13 @@ def team_kernel(template: str, dtype: Any = None, **settings: Any) -> TeamKernel
 
 
 def parallel_for(
-    queue: Queue, kernel: TeamKernel, items: int, work: int, /, scratch_bytes: int = 0, **given: Any
-) -> None:
+    queue: Queue, kernel: TeamKernel, items: int, work: int, /, scratch_bytes: int = 0,
+    most_teams: int = 0, **given: Any,
+) -> None:  # fmt: skip
     """Start a kernel's body for each of its items, given its arguments by name.
 
     `work` is roughly the operations in all items. Each team gets `scratch_bytes` of zeros.
+    `most_teams` keeps a GPU's launch small, for a kernel that seldom has anything to do.
     """
     if not items:
         return
@@ -55,7 +57,7 @@ def parallel_for(
     if device.is_host:
         most = useful_threads(items, work, _WORK_PER_THREAD)
     else:
-        most = device.resident_warps * (1 if scratch_bytes else _WAVES)
+        most = most_teams or device.resident_warps * (1 if scratch_bytes else _WAVES)
     grid = teams = max(1, min(most, items, _MOST_SCRATCH_BYTES // max(scratch_bytes, 1)))
     if device.is_host:
         given |= claiming(items, teams) | {"next_team": 0}

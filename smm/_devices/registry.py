@@ -11,8 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from smm._core.arrays import Array, is_device_array, look_at
+from smm._codegen.rtc import WHEELS_REMEDY
+from smm._core.arrays import Array
 from smm._core.errors import CompileError, DeviceError, SmmTypeError, SmmValueError
+from smm._core.libraries import for_numpy, is_device_array, look_at
 from smm._devices.cpu import CpuDevice
 from smm._devices.device import Device
 
@@ -47,14 +49,14 @@ def device_for(device: Any, *arrays: Array) -> Device:
         )
     if ordinal is None:
         placed = next((each for each in arrays if each.nbytes or each.ordinal is not None), None)
-        ordinal = _module(platform).ordinal_of(placed) if placed else 0
+        ordinal = gpu_module(platform).ordinal_of(placed) if placed else 0
     return named_device(f"{platform}:{ordinal}")
 
 
 def on_host(name: str, array: Any, stream: Any = None) -> Any:
     """Return host data as it is, and wait for a copy of a device array."""
     if not is_device_array(array):
-        return array
+        return for_numpy(name, array)
     found = look_at(array, name)
     return device_for(None, found).download(found, stream)
 
@@ -83,7 +85,7 @@ def device_in_turn(device: Any, turn: int) -> Device:
         device, argument = device_setting() or _best_device(turn), "SMM_DEVICE"
     platform, ordinal = _parse(device, argument)
     if turn and platform != "cpu" and ordinal is None:
-        device = f"{platform}:{turn % _module(platform).device_count()}"
+        device = f"{platform}:{turn % gpu_module(platform).device_count()}"
     return named_device(device)
 
 
@@ -111,9 +113,7 @@ def _cuda() -> ModuleType:
     try:
         from smm._devices.cuda import device as device
     except ImportError as error:
-        raise DeviceError(
-            f"PyCUDA cannot be imported ({error}); install it with: pip install pycuda"
-        ) from error
+        raise DeviceError(f"cuda-bindings cannot be imported ({error}); {WHEELS_REMEDY}") from error
     device.device_count()
     return device
 
@@ -131,7 +131,8 @@ def _hip() -> ModuleType:
     return device
 
 
-def _module(platform: str) -> ModuleType:
+def gpu_module(platform: str) -> ModuleType:
+    """Return the back end for "cuda" or "hip", or raise a `DeviceError` with the remedy."""
     if platform == "cuda":
         return _cuda()
     if not _has_amd_driver():
@@ -140,7 +141,7 @@ def _module(platform: str) -> ModuleType:
 
 
 def _open_gpu(platform: str, ordinal: int) -> Device:
-    module = _module(platform)
+    module = gpu_module(platform)
     count = module.device_count()
     if ordinal >= count:
         raise DeviceError(
@@ -151,7 +152,9 @@ def _open_gpu(platform: str, ordinal: int) -> Device:
 
 
 def _platform_of(arrays: Sequence[Array]) -> str:
-    """Device arrays do not name their platform. Beside CUDA, HIP is asked if it is in use."""
+    """Some arrays do not name their platform. Then, beside CUDA, HIP is asked if it is in use."""
+    if named := next((each.platform for each in arrays if each.platform), None):
+        return named
     if not _has_amd_driver():
         return "cuda"
     if any(name.startswith("hip") for name in list(_opened)) and any(map(_hip().knows, arrays)):

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from smm._codegen.rendering import render
-from smm._core.arrays import look_at
+from smm._core.libraries import look_at
 from smm._devices.device import Device, Launch, Timing
 
 
@@ -15,7 +15,7 @@ class Stopwatch:
     """Queues calls on the default stream behind a spinning kernel, then opens that gate.
 
     `opened` is one int32 of zero in page-locked memory, which a kernel reads at the host's address.
-    The two events work as PyCUDA's do. `patience` is in the units of the gate's clock.
+    The events are the back end's own. `patience` is in the units of the gate's clock.
     """
 
     def __init__(

@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._core.arrays import look_at
 from smm._core.errors import SmmError, SmmIndexError, SmmTypeError, SmmValueError, host_memory
+from smm._core.libraries import look_at
 from smm._devices.device import Device
 from smm._distributed.library import mpi
 from smm._distributed.payloads import Message, Payload

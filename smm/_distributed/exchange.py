@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from smm._core.arrays import Array, look_at
+from smm._core.arrays import Array
 from smm._core.errors import SmmValueError
 from smm._core.integers import starts_of
+from smm._core.libraries import look_at
 from smm._devices.device import Device, Queue
 from smm._distributed.communicator import Communicator
 from smm._distributed.library import reaches
@@ -63,7 +64,7 @@ def to_owners(
     if ranks.size == 1 and device in (None, values.pattern.device):
         return values
     blocks, counts = by_rank(owners[values.pattern.host_block_rows], ranks.size)
-    with values.pattern.device.default_queue() as queue:
+    with values.pattern.device.matrix_queue() as queue:
         return exchange(ranks, queue, values, blocks, counts, target=device).wait()
 
 
@@ -100,7 +101,7 @@ def exchange(
     labels, arriving = ranks.swap(labels, counts)
     pattern, order = pattern_of(labels, arriving, values.pattern, target)
     norms = target.upload(labels["norm"][order]) if with_norms else None
-    with target.default_queue() as landing:
+    with target.matrix_queue() as landing:
         result = Values(pattern, landing.empty(pattern.elements, values.dtype), norms)
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
@@ -137,21 +138,21 @@ def _send(
     source, sent, received, dtype = queue.device, going, coming, going.array.dtype
     if not source.is_host:
         whole = Spans.whole(going.spans.length)
-        copy_spans(queue, packed := queue.empty(whole.length, dtype), whole, *going[:2])
+        packed = (source.empty_for_mpi if reaches(source) else queue.empty)(whole.length, dtype)
+        copy_spans(queue, packed, whole, *going[:2])
         packed = packed if reaches(source) else look_at(queue.download(packed))
         sent = going._replace(array=packed, spans=whole)
     if not target.is_host:
         whole = Spans.whole(coming.spans.length)
-        with target.default_queue() as landing:
-            allocate = landing.empty if reaches(target) else _host_empty
-            received = coming._replace(array=allocate(whole.length, dtype), spans=whole)
+        allocate = target.empty_for_mpi if reaches(target) else _host_empty
+        received = coming._replace(array=allocate(whole.length, dtype), spans=whole)
     direct = [each for each in (source, target) if not each.is_host and reaches(each)]
     for device in direct:
         device.synchronize()  # MPI knows nothing of streams.
 
     def unpack() -> None:
         landed = received.array if reaches(target) else target.upload(received.array.owner)
-        with target.default_queue() as landing:
+        with target.matrix_queue() as landing:
             copy_spans(landing, *coming[:2], landed, received.spans)
 
     pending = ExitStack()

@@ -3,9 +3,10 @@
 import operator
 from typing import Any
 
-from smm._core.arrays import Array, operand
+from smm._core.arrays import Array
 from smm._core.checks import DTYPES, check_dimension, check_dtype, check_switch
 from smm._core.errors import SmmTypeError, SmmValueError, host_memory
+from smm._core.libraries import in_library_of, operand
 from smm._devices.cpu import BYTES_PER_THREAD, claiming, useful_threads
 from smm._devices.device import Queue
 from smm._devices.registry import device_for
@@ -29,7 +30,7 @@ def pack(
     """Return a matrix's tiles, padded with zeros, as (tile rows, tile columns, rows, columns).
 
     Args:
-        matrix: A C-contiguous NumPy or CUDA array. The result is of the same library and device.
+        matrix: A C-contiguous array, on either side. The result is of the same library and device.
         tile: The rows and columns of a tile.
         transpose_inner: Whether to swap the result's last two axes.
         transpose_outer: Whether to swap its first two.
@@ -50,7 +51,7 @@ def pack(
     # The source leads, since the first stream that an array announces is the one to use.
     with device.queue(stream, source, result) as queue:
         move(queue, tiling, source, result, unpacks=False)
-    return tiles
+    return in_library_of(matrix, tiles)
 
 
 @host_memory()
@@ -65,7 +66,7 @@ def unpack(
     """Return the matrix that `pack` made these tiles from, without the padding.
 
     Args:
-        tiles: A C-contiguous NumPy or CUDA array. The result is of the same library and device.
+        tiles: A C-contiguous array, on either side. The result is of the same library and device.
         shape: The rows and columns of the matrix.
         transpose_inner, transpose_outer: As they were given to `pack`.
         stream: A CUDA stream or its handle. By default, the one that the tiles are on.
@@ -92,7 +93,7 @@ def unpack(
     result = operand("matrix", matrix)
     with device.queue(stream, source, result) as queue:
         move(queue, tiling, result, source, unpacks=True)
-    return matrix
+    return in_library_of(tiles, matrix)
 
 
 def move(queue: Queue, tiling: Tiling, matrix: Array, tiles: Array, *, unpacks: bool) -> None:

@@ -1,16 +1,18 @@
 """Users' dense, SciPy and block CSR data, checked and turned into values; and the way back."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._core.arrays import Array, common_dtype, is_device_array, operand
+from smm._core.arrays import Array, common_dtype
 from smm._core.checks import check_dtype, check_eps, check_range
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._core.integers import starts_of
+from smm._core.libraries import is_device_array, operand
 from smm._core.limits import MAX_INDEX
-from smm._devices.device import Device
+from smm._devices.device import Device, Queue
 from smm._devices.registry import chosen_device, device_for, on_host
 from smm._sparse.axis import Axis, checked_sizes, flat_integers
 from smm._sparse.dense import dense_norms, gather_blocks
@@ -30,8 +32,9 @@ def host_array(name: str, array: Any) -> NDArray[Any]:
         raise SmmTypeError(f"{name} is a sparse matrix; convert it with BlockMatrix.from_scipy")
     if np.ma.is_masked(array):
         raise SmmTypeError(f"{name} has masked values; pass {name}.filled(0)")
+    array = on_host(name, array)
     try:
-        found = np.require(on_host(name, array), requirements=("C", "A", "E"))
+        found = np.require(array, requirements=("C", "A", "E"))
     except (TypeError, ValueError) as error:
         raise SmmValueError(f"{name} is not a regular array of numbers: {error}") from error
     check_dtype(f"the dtype of {name}", found.dtype)
@@ -48,6 +51,11 @@ def placed(name: str, array: Any, device: str | None) -> tuple[Device, Array]:
             return own, found
     home = chosen_device(device)
     return home, home.upload(host_array(name, array))
+
+
+def _queue_for(device: Device, given: Any, placed: Array) -> AbstractContextManager[Queue]:
+    """Work on the stream of a device array, and on the current one for host data."""
+    return device.matrix_queue(None, placed) if is_device_array(given) else device.matrix_queue()
 
 
 def make_axes(
@@ -69,7 +77,7 @@ def from_dense(dense: Any, row_sizes: Any, col_sizes: Any, eps: Any, device: str
     eps = check_eps(eps)
     home, found = placed("dense", dense, device)
     rows, columns = make_axes(home, row_sizes, col_sizes, found.shape)
-    with home.default_queue(found) as queue:
+    with _queue_for(home, dense, found) as queue:
         norms = dense_norms(queue, rows, columns, found)
         blocks = np.nonzero((norms != 0) & ~(norms < eps))
         return gather_blocks(queue, Pattern.from_host(home, rows, columns, *blocks), found)
@@ -92,16 +100,20 @@ def from_blocks(
             "them flat, one row-major block after another"
         )
     keys = block_rows * len(columns) + given.host_indices
-    pattern, offsets = given, given.offsets
+    pattern = given
     if np.any(keys[1:] <= keys[:-1]):
         order = np.argsort(keys)
         if len(repeated := order[1:][np.diff(keys[order]) == 0]):
             block = int(block_rows[repeated[0]]), int(indices[repeated[0]])
             raise SmmValueError(f"indices names the block {block} twice; add the two up")
         pattern = Pattern.from_host(home, rows, columns, block_rows[order], indices[order])
-        offsets = pattern.offsets_in_order(order)
-    with home.default_queue(found) as queue:
-        return Values(given, found).moved(queue, pattern, offsets)
+    with _queue_for(home, data, found) as queue:
+        if pattern is not given:
+            return Values(given, found).moved(queue, pattern, pattern.offsets_in_order(order))
+        values = Values.empty(queue, pattern, found.dtype)
+        if found.nbytes:
+            queue.copy(values.data, found)
+        return values
 
 
 def block_rows_of(indptr: NDArray[Any], rows: int, blocks: int) -> NDArray[np.int64]:
@@ -188,7 +200,7 @@ def unit_rows(device: Device, axis: Axis, rows: NDArray[Any], dtype: Any) -> Val
 
 def host_copy(device: Device, array: Array) -> NDArray[Any]:
     """Return an array that the caller may change."""
-    return np.array(array.owner) if device.is_host else device.download(array)
+    return np.array(array.owner) if device.is_host else device.read(array)
 
 
 def to_blocks(values: Values) -> BlockCsr:
@@ -215,7 +227,7 @@ def to_scipy(values: Values) -> Any:
     firsts = pattern.host_indptr[block_rows]
     corners = offsets[firsts] + lefts[:-1] - lefts[firsts]
     index_type = np.int32 if max(pattern.elements, *shape) <= MAX_INDEX else np.int64
-    blocked = pattern.device.download(values.data)
+    blocked = pattern.device.read(values.data)
     data, indices = np.empty_like(blocked), np.empty(len(blocked), index_type)
     for some in _batches(len(blocked)):
         elements = np.arange(some.start, some.stop)

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from smm._core.arrays import is_device_array, look_at
 from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError, host_memory
+from smm._core.libraries import in_library_of, is_device_array, look_at
 from smm._devices.registry import named_device
 from smm._matrix import conversions, files
 from smm._matrix.operators import (
@@ -123,7 +123,7 @@ class BlockMatrix(Matrix):
         place = first + int(np.searchsorted(pattern.host_indices[first:end], j))
         if place == end or pattern.host_indices[place] != j:
             return np.zeros(shape, self.dtype)
-        (offset,) = device.download(pattern.offsets.view(place, 1)).tolist()
+        (offset,) = device.read(pattern.offsets.view(place, 1)).tolist()
         return conversions.host_copy(device, self._values.data.view(offset, *shape))
 
     @host_memory()
@@ -229,10 +229,10 @@ class BlockMatrix(Matrix):
                 zeros = queue.zeros(shape, self.dtype)
                 return queue.download(times_dense(queue, self._values, found, zeros))
         result = look_at(product := home.empty_like(dense, shape, self.dtype), "the result")
-        with self._queue(found, result) as queue:
+        with self._queue(None, found, result) as queue:
             queue.clear(result)
             times_dense(queue, self._values, found, result)
-        return product
+        return in_library_of(dense, product)
 
 
 def as_scalar(value: complex, dtype: np.dtype[Any]) -> complex:

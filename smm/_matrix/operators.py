@@ -146,8 +146,8 @@ class Matrix(ABC):
     def __deepcopy__(self, memo: Any) -> Self:
         return self.copy()
 
-    def _queue(self, *arrays: Array) -> AbstractContextManager[Queue]:
-        return self._values.pattern.device.default_queue(*arrays)
+    def _queue(self, stream: Any = None, *arrays: Array) -> AbstractContextManager[Queue]:
+        return self._values.pattern.device.matrix_queue(stream, *arrays)
 
     def _scaled(self, factor: complex) -> Self:
         with self._queue() as queue:

@@ -26,6 +26,7 @@ def matmul(
     out: M | None = None,
     eps: float = 0,
     keep_pattern: bool = False,
+    stream: Any = None,
 ) -> M:
     """Return `alpha * A @ B + beta * out`, in `out` if that is given. The bits are repeatable.
 
@@ -34,9 +35,10 @@ def matmul(
         eps: Small products are skipped, and small blocks dropped. Every block of the result, kept
             or dropped, stays within 2 * eps of the exact one in Frobenius norm.
         keep_pattern: Compute exactly the blocks that `out` has, and drop none of them.
+        stream: A GPU stream or its handle. By default, PyTorch's or CuPy's current one.
     """
     update = checked_update(A, B, alpha, beta, out, eps, keep_pattern)
-    with A._queue() as queue:
+    with A._queue(stream) as queue:
         result = update.apply(queue, A._values, B._values, _values_of(out), multiply)
     return returned(A._with(result), out)
 
@@ -66,6 +68,7 @@ class MatmulPlan:
         alpha: complex = 1,
         beta: complex = 0,
         out: BlockMatrix | None = None,
+        stream: Any = None,
     ) -> BlockMatrix:
         """Do as `matmul` does, for any matrices with the planned patterns, dtype and device."""
         a, b = checked_pair(A, B)
@@ -80,7 +83,7 @@ class MatmulPlan:
             if not planned.matches(given.pattern):
                 raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
         update = checked_update(A, B, alpha, beta, out)
-        with A._queue() as queue:
+        with A._queue(stream) as queue:
             result = update.apply(queue, a, b, _values_of(out), self._product)
         return returned(BlockMatrix(result), out)
 

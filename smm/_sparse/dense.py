@@ -25,7 +25,9 @@ def scatter_blocks(queue: Queue, values: Values, dense: Array) -> Array:
 
 
 def dense_norms(queue: Queue, rows: Axis, columns: Axis, dense: Array) -> NDArray[np.float64]:
-    """Return the Frobenius norm of every block of a dense matrix."""
+    """Return the Frobenius norm of every block of a dense matrix, before it is gathered."""
+    kernels = (team_kernel(f"sparse/{x}", dense.dtype) for x in ("dense_norms", "dense"))
+    queue.device.compile_ahead(kernel(queue.device.target) for kernel in kernels)
     norms = queue.empty((len(rows), len(columns)), np.float64)
     parallel_for(
         queue, team_kernel("sparse/dense_norms", dense.dtype), len(rows) * len(columns),

@@ -1,18 +1,17 @@
 """Orders of a pattern's rows, and of its columns, in which neighbours are alike.
 
-They are found on the host when first asked for, and kept as long as the pattern lives.
+They are found when first asked for, and kept as long as the pattern lives.
 """
 
-import functools
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._codegen.rendering import render
-from smm._codegen.source import Source
-from smm._codegen.targets import Target
+from smm._core.errors import CompileError
+from smm._devices.device import Device
+from smm._devices.parallel import parallel_for, team_kernel
 from smm._devices.registry import named_device
 from smm._sparse.pattern import Pattern
 
@@ -33,7 +32,11 @@ def locality_order(pattern: Pattern, axis: int) -> Order:
         shape = len(pattern.rows), len(pattern.columns)
         other = sparse.csr_array((np.ones(len(indices), bool), indices, indptr), shape).tocsc()
         by_column = other.indptr.astype(np.int64), other.indices.astype(np.int32, copy=False)
-        order = _walk(*by_row, *by_column) if axis == ROWS else _walk(*by_column, *by_row)
+        lines = by_row + by_column if axis == ROWS else by_column + by_row
+        try:  # One core is quicker at it than one warp, but needs a C compiler.
+            order = _walk(named_device("cpu"), *lines)
+        except CompileError:
+            order = _walk(pattern.device, *lines)
         is_symmetric = np.array_equal(indptr, by_column[0]) and np.array_equal(
             indices, by_column[1]
         )
@@ -63,29 +66,26 @@ def inherit_orders(heir: Pattern, rows_from: Pattern, columns_from: Pattern) -> 
 
 
 def _walk(
-    indptr: NDArray[Any], indices: NDArray[Any], column_indptr: NDArray[Any], rows: NDArray[Any]
-) -> Order:
+    device: Device, indptr: NDArray[Any], indices: NDArray[Any], column_indptr: NDArray[Any],
+    rows: NDArray[Any],
+) -> Order:  # fmt: skip
     """Order the rows of a pattern that is given both by rows and by columns."""
-    count, cpu = len(indptr) - 1, named_device("cpu")
-    with cpu.queue() as queue:
+    count, upload = len(indptr) - 1, device.upload
+    with device.matrix_queue() as queue:
         order = queue.empty(count, np.int32)
-        if count:
-            queue.launch(
-                _walking_kernel(cpu.target),
-                1,
-                rows=count,
-                indptr=cpu.upload(indptr),
-                indices=cpu.upload(indices),
-                column_firsts=cpu.upload(column_indptr[:-1].copy()),
-                column_ends=cpu.upload(column_indptr[1:]),
-                column_rows=cpu.upload(rows.copy()),
-                signatures=queue.zeros((count, _SIGNATURE_WORDS), np.uint64),
-                seen=queue.zeros(count, np.int32),
-                order=order,
-            )
+        parallel_for(
+            queue,
+            team_kernel("sparse/order_rows", words=_SIGNATURE_WORDS),
+            min(count, 1),
+            1,
+            rows=count,
+            indptr=upload(indptr),
+            indices=upload(indices),
+            column_firsts=upload(column_indptr[:-1].copy()),
+            column_ends=upload(column_indptr[1:]),
+            column_rows=upload(rows.copy()),
+            signatures=queue.zeros((count, _SIGNATURE_WORDS), np.uint64),
+            seen=queue.zeros(count, np.int32),
+            order=order,
+        )
         return queue.download(order)
-
-
-@functools.cache
-def _walking_kernel(target: Target) -> Source:
-    return render("sparse/order_rows", "smm_sparse_order_rows", target, words=_SIGNATURE_WORDS)

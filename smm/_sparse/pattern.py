@@ -56,7 +56,7 @@ class Pattern:
 
     @remembered
     def host_indices(self) -> NDArray[np.int32]:
-        return self.device.download(self.indices)
+        return self.device.read(self.indices)
 
     @property
     def host_block_rows(self) -> NDArray[np.int32]:

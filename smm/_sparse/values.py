@@ -14,7 +14,7 @@ from smm._sparse.pattern import Pattern
 
 @dataclass(eq=False)
 class Values:
-    """Its data is written once, so matrices may share it."""
+    """Its data is written once, unless a graph replays that, so matrices may share it."""
 
     pattern: Pattern
     data: Array
@@ -43,11 +43,13 @@ class Values:
 
     def norms(self, queue: Queue) -> Array:
         """Return each block's Frobenius norm, in double precision."""
-        if self._norms is None:
-            norms = queue.empty(len(self.pattern), np.float64)
-            self.for_each_block(queue, "sparse/norms", norms=norms)
+        if self._norms is not None:
+            return self._norms
+        norms = queue.empty(len(self.pattern), np.float64)
+        self.for_each_block(queue, "sparse/norms", norms=norms)
+        if not (self.data.is_replayed or norms.is_replayed):
             self._norms = norms
-        return self._norms
+        return norms
 
     def vdot(self, queue: Queue, other: "Values") -> complex:
         sums = queue.empty((len(self.pattern), 2), np.float64)

@@ -8,6 +8,7 @@ import numpy as np
 
 from smm._core.errors import SmmValueError
 from smm._core.limits import MAX_FACTOR_ELEMENTS, MAX_INDEX
+from smm._core.log import logger
 from smm._devices.device import Queue
 from smm._sparse.axis import Axis
 from smm._sparse.ordering import Order, inherit_orders, product_orders
@@ -16,8 +17,9 @@ from smm._sparse.values import Values
 from smm._spgemm import cost
 from smm._spgemm.blockwise.product import BlockwiseProduct
 from smm._spgemm.factors import Factors, product_pattern
+from smm._spgemm.foresight import product_sources
 from smm._spgemm.tiled.axis import TiledAxis
-from smm._spgemm.tiled.kernel import Side, tile_config
+from smm._spgemm.tiled.kernel import Side, TileConfig, tile_config
 from smm._spgemm.tiled.panels import Panels
 from smm._spgemm.tiled.product import TiledProduct
 
@@ -49,20 +51,27 @@ class Product:
                     f"{name} stores {factor.elements:,} elements, above the limit of "
                     f"{MAX_FACTOR_ELEMENTS:,} for a product; filter it, or split it"
                 )
+        tiles = _likely_tiles(Factors(a.pattern, b.pattern), a.dtype)
+        queue.device.compile_ahead(
+            product_sources(
+                queue.device.target, a.dtype, a.pattern, b.pattern, tiles,
+                is_filtered=threshold > 0, finds_pattern=pattern is None,
+            )
+        )  # fmt: skip
         norms = (a.norms(queue), b.norms(queue), threshold) if threshold > 0 else ()
         self.factors = factors = Factors(a.pattern, b.pattern, *norms)
-        self._result = result = product_pattern(queue, factors) if pattern is None else pattern
-        self.method = _in_tiles(queue, factors, result, a.dtype, keep) or BlockwiseProduct(
-            queue, factors, result, a.dtype, keep
-        )
+        result = product_pattern(queue, factors) if pattern is None else pattern
+        tiled = _in_tiles(queue, factors, result, tiles, keep) if tiles and result else None
+        self.method = tiled or BlockwiseProduct(queue, factors, result, a.dtype, keep)
         inherit_orders(result, a.pattern, b.pattern)
+        logger.debug(
+            "%s product on %s: %d blocks times %d give %d", self.method.name, queue.device.name,
+            len(a.pattern), len(b.pattern), len(result),
+        )  # fmt: skip
 
     def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex, *_: Any) -> Values:
         """Start the numeric phase. It may stand in for `multiply`, whose options it has already."""
-        # The zeros in a panel would spread an inf or a NaN to blocks that it does not belong to.
-        return self.method(queue, a, b, alpha) or BlockwiseProduct(
-            queue, self.factors, self._result, a.dtype, keep=False
-        )(queue, a, b, alpha)
+        return self.method(queue, a, b, alpha)
 
 
 def multiply(
@@ -77,14 +86,18 @@ def multiply(
     return Product(queue, a, b, threshold, pattern)(queue, a, b, alpha)
 
 
-def _in_tiles(
-    queue: Queue, factors: Factors, result: Pattern, dtype: np.dtype[Any], keep: bool
-) -> TiledProduct | None:
-    """Return the tiled method, if the device has it and the cost model favours it."""
+def _likely_tiles(factors: Factors, dtype: np.dtype[Any]) -> TileConfig | None:
+    """Return the tiled method's settings, if the device has it and it may pay."""
     a, b = factors.a, factors.b
-    config = tile_config(a.device.target, dtype, a.columns) if result and a and b else None
-    if not config or not cost.tiles_may_pay(factors, config):
-        return None
+    config = tile_config(a.device.target, dtype, a.columns) if a and b else None
+    return config if config and cost.tiles_may_pay(factors, config) else None
+
+
+def _in_tiles(
+    queue: Queue, factors: Factors, result: Pattern, config: TileConfig, keep: bool
+) -> TiledProduct | None:
+    """Return the tiled method, if the cost model still favours it after a survey."""
+    a, b = factors.a, factors.b
     row_order, column_order = product_orders(a, b)
     left = _panels_of(queue, a, config.a, a.rows, row_order)
     right = _panels_of(queue, b, config.b, b.columns, column_order)

@@ -28,6 +28,7 @@ _WORK_PER_SEGMENT = 1_000_000
 _LONG_WORK_PER_THREAD = 1_000_000_000
 _MOST_PARTS = 256
 _LEAST_SEGMENT = 32
+_MOST_STREAMS = 64
 
 
 class StackLaunch(ABC):
@@ -188,8 +189,13 @@ class DeterministicLaunch(_GpuLaunch):
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
     ) -> None:
         order = queue.order if self._slots else None
-        launch = self._launches.get(order) or self._launches.setdefault(order, self._new(queue))
-        launch(queue, a=a, b=b, c=c, alpha=alpha, beta=_fused_beta(queue, c, beta, self._runs))
+        if not (launch := self._launches.get(order)):
+            if len(self._launches) >= _MOST_STREAMS:
+                self._launches.clear()  # The queues hold those that are still running.
+            launch = self._launches.setdefault(order, self._new(queue))
+        if beta != 1:
+            beta = _fused_beta(queue, c, beta, self._runs)
+        launch(queue, a=a, b=b, c=c, alpha=alpha, beta=beta)
 
     def _new(self, queue: Queue) -> Launch:
         """Return a launch with scratch memory of its own, which streams must not share."""

@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
-from smm._core.arrays import Array, check_apart, common_dtype, is_device_array, look_at, operand
+from smm._core.arrays import Array, check_apart, common_dtype
 from smm._core.checks import check_factor, check_stack_form
-from smm._core.errors import SmmError, SmmTypeError, SmmValueError, host_memory
+from smm._core.errors import CompileError, SmmError, SmmTypeError, SmmValueError, host_memory
+from smm._core.libraries import is_device_array, look_at, note_written, operand
 from smm._core.limits import MAX_INDEX
+from smm._core.log import warn_once
 from smm._devices.device import Device
-from smm._devices.registry import device_for, on_host
+from smm._devices.registry import default_device, device_for, on_host
 from smm._stacks.kernels.catalogue import to_settings
 from smm._stacks.launch import bind, variant_for
 from smm._stacks.problem import Problem, check_op, make_problem
@@ -52,6 +54,7 @@ class StackPlan:
         kernel, problem = choice.kernel, choice.kernel.problem
         self._device, self._dtype = device, problem.numpy_dtype
         self._shapes = problem.array_shapes(block_counts)
+        self._form = (*self._shapes, *[self._dtype] * 3)
         self._launch = None
         if len(runs):
             kernel = variant_for(device, kernel, runs, once=once)
@@ -82,13 +85,12 @@ class StackPlan:
     ) -> Output:
         """Run the product on any arrays of the planned shapes and dtype. Update and return c."""
         left, right, out = operand("a", a), operand("b", b), operand("c", c, output=True)
-        if (left.shape, right.shape, out.shape) != self._shapes or not (
-            self._dtype == left.dtype == right.dtype == out.dtype
-        ):
+        if (left.shape, right.shape, out.shape, left.dtype, right.dtype, out.dtype) != self._form:
             raise self._mismatch(left, right, out)
         check_apart(out, left, right)
         alpha = check_factor("alpha", alpha, self._dtype)
         beta = check_factor("beta", beta, self._dtype)
+        note_written(c)
         if out.on_device:
             if self._device.is_host:
                 raise SmmValueError("c is on a GPU, but the plan is for the CPU; plan again")
@@ -169,8 +171,8 @@ def multiply_stack(
     """Scale c by beta, then do `c[ic] += alpha * a[ia] @ b[ib]` for each entry; return c.
 
     Args:
-        a, b, c: Blocks, of shapes (na, m, k), (nb, k, n) and (nc, m, n): C-contiguous NumPy or
-            GPU arrays of one dtype, used in place.
+        a, b, c: Blocks, of shapes (na, m, k), (nb, k, n) and (nc, m, n): C-contiguous arrays of
+            one dtype, from NumPy or any library with DLPack, used in place.
         stack: Zero-based entries (ia, ib, ic), in any order, on the host or on a GPU.
         alpha, beta: Factors. With alpha 0, a and b are not read; with beta 0, c is not.
         op_a, op_b: "N", "T" to transpose that operand's blocks, or "C" to conjugate them too.
@@ -197,8 +199,18 @@ def _plan(
         check_stack_form("stack", found.shape, found.dtype)
     counts = left.shape[0], right.shape[0], out.shape[0]
     runs = Runs(checked_entries(on_host("stack", stack, stream), counts))
-    choice = choose_kernel(problem, home.target, home.model)
-    return StackPlan(home, choice, runs, counts, once=once)
+
+    def plan_on(home: Device) -> StackPlan:
+        choice = choose_kernel(problem, home.target, home.model)
+        return StackPlan(home, choice, runs, counts, once=once)
+
+    try:
+        return plan_on(home)
+    except CompileError as error:
+        if device is not None or not home.is_host or (gpu := default_device()).is_host:
+            raise
+        warn_once(f"host arrays are copied to {gpu.name}, since {error}")
+        return plan_on(gpu)
 
 
 def _problem_of(a: Array, b: Array, c: Array, op_a: Any, op_b: Any, deterministic: Any) -> Problem:

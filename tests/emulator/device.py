@@ -8,7 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from smm._codegen.targets import gpu_target
-from smm._core.arrays import DEFAULT_STREAM, Array, stream_handle
+from smm._core.arrays import DEFAULT_STREAM, Array
+from smm._core.streams import stream_handle
 from smm._devices.device import Device
 from smm._devices.gpu import GpuDevice, GpuQueue
 
@@ -47,7 +48,7 @@ def run_kernel(name, kernel, values, blocks, threads, shared_bytes, warp, seed):
 class EmulatedDevice(GpuDevice):
     """A GPU of any architecture. Everything it starts has finished when the call returns."""
 
-    model = "emulator"
+    model, ordinal = "emulator", 0
     cache_bytes = 50 * 2**20
 
     def __init__(self, arch="sm_90", *, multiprocessors=1, seed=0):

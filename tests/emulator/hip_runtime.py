@@ -1,127 +1,53 @@
-"""A stand-in for libamdhip64 and libhipblas, which the real hip-python calls in their place.
-
-Kernels run on the emulator. Streams are lazy: work runs only once the host waits for it, or for
-other work that waits for it. So a missing event gives a wrong answer, as it may on a card.
-"""
+"""A stand-in for libamdhip64 and libhipblas, which the real hip-python calls in their place."""
 
 import ctypes
 import functools
 import itertools
+import string
 import struct
-import time
-from collections import deque
-from ctypes import c_float, c_int, c_size_t, c_uint, c_void_p
+from ctypes import c_float, c_int, c_size_t
 
 import numpy as np
 
-from .compiler import HostCompiler, load_library
 from .device import EmulatedDevice, memory_at, run_kernel
+from .runtime_base import Event, Refusal, Runtime, Stream, exported, function_in, module_at
 
 # Values from hip_runtime_api.h and hipblas.h.
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_DEVICE, _INVALID_HANDLE = 1, 2, 101, 400
-_DESTROYED, _LAUNCH_FAILURE = 709, 719
+_DESTROYED = 709
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3
 HOST, DEVICE, MANAGED = 1, 2, 3
 _OPS = {111: lambda x: x, 112: np.transpose, 113: lambda x: x.conj().T}
 _DTYPES = {"S": np.float32, "D": np.float64, "C": np.complex64, "Z": np.complex128}
-_TYPES = {"p": c_size_t, "i": c_int, "u": c_uint}
-_SIGNATURES = {}
-
-# Every argument of every function is a whole number or a pointer, so one form can pass any on.
-_PARAMETERS = ", ".join(f"long x{place}" for place in range(15))
-_FORWARDER = f"""
-int (*NAME_target)({_PARAMETERS});
-int NAME({_PARAMETERS}) {{ return NAME_target({_PARAMETERS.replace("long ", "")}); }}
-"""
 
 
-class _Refusal(Exception):
-    """Carries a status other than success."""
-
-
-def exported(signature):
-    """Mark a method as a C function. In its signature p is a pointer or a size_t."""
-
-    def mark(method):
-        _SIGNATURES[method.__name__] = signature
-        return method
-
-    return mark
-
-
-class Stream:
-    def __init__(self, device):
-        self.device, self.is_capturing = device, False
-        self._work, self.queued, self._done = deque(), 0, 0
-
-    def add(self, work):
-        self._work.append(work)
-        self.queued += 1
-
-    def finish(self, count=None):
-        while self._done < (self.queued if count is None else count):
-            self._done += 1
-            self._work.popleft()()
-
-
-class Event:
-    def __init__(self, device):
-        self.device, self.finish, self.seconds = device, lambda: None, None
-
-
-class StandIn:
+class StandIn(Runtime):
     """Three GPUs, of which the last is of an architecture that hiprtc would crash on."""
 
     archs = "gfx942:sramecc+:xnack-", "gfx90a:sramecc+:xnack-", "gfx950:sramecc+:xnack-"
     capacity = 2**28
 
     def __init__(self):
-        self.device, self.last_error, self.mallocs = 0, 0, 0
-        self.faults = []
-        """What a kernel, or a caller of this runtime, did wrong."""
+        super().__init__()
+        self.device = 0
         self.allocations = {}
         """The array, GPU and memory type at each pointer."""
-        self._emulator, self._handles = EmulatedDevice("gfx90a"), itertools.count(2**16, 16)
+        self._emulator = EmulatedDevice("gfx90a")
         self._defaults = [Stream(device) for device in range(len(self.archs))]
-        self._objects, self._callbacks = {}, []
         for letter, batched in itertools.product(_DTYPES, ("", "Batched")):
             name = f"hipblas{letter}gemm{batched}"
-            setattr(self, name, functools.partial(self._gemm, _DTYPES[letter]))
-            _SIGNATURES[name] = "piiiiippipippi" + "i" * bool(batched)
+            mark = exported("piiiiippipippi" + "i" * bool(batched))
+            setattr(self, name, mark(functools.partial(self._gemm, _DTYPES[letter])))
 
     def install(self, folder):
-        """Write both libraries to a folder and load them, so that a search by name finds them."""
-        for library in ("libamdhip64.so", "libhipblas.so"):
-            names = [name for name in _SIGNATURES if ("blas" in name) == ("blas" in library)]
-            source = "".join(_FORWARDER.replace("NAME", name) for name in names)
-            compiler = HostCompiler(("-O0", f"-Wl,-soname,{library}"))
-            (folder / library).write_bytes(compiler.compile(f'extern "C" {{{source}}}'))
-            loaded = ctypes.CDLL(str(folder / library))
-            for name in names:
-                kind = ctypes.CFUNCTYPE(c_int, *map(_TYPES.get, _SIGNATURES[name]))
-                self._callbacks.append(kind(functools.partial(self._answer, getattr(self, name))))
-                address = ctypes.cast(self._callbacks[-1], c_void_p).value
-                c_void_p.in_dll(loaded, f"{name}_target").value = address
-
-    def _answer(self, method, *arguments):
-        try:
-            return method(*arguments) or 0
-        except _Refusal as refusal:
-            self.last_error = refusal.args[0]
-        except Exception as error:  # ctypes would print it and carry on.
-            self.faults.append(error)
-            self.last_error = _LAUNCH_FAILURE
-        return self.last_error
-
-    def _give(self, place, thing):
-        handle = c_size_t.from_address(place).value = next(self._handles)
-        self._objects[handle] = thing
+        self._export(folder / "libamdhip64.so", tuple(f"hip{x}" for x in string.ascii_uppercase))
+        self._export(folder / "libhipblas.so", "hipblas")
 
     def stream(self, handle):
         if not handle:
             return self._defaults[self.device]
         if not isinstance(self._objects.get(handle), Stream):
-            raise _Refusal(_DESTROYED)
+            raise Refusal(_DESTROYED)
         return self._objects[handle]
 
     def new_memory(self, nbytes, kind):
@@ -147,7 +73,7 @@ class StandIn:
     @exported("i")
     def hipSetDevice(self, device):
         if not 0 <= device < len(self.archs):
-            raise _Refusal(_INVALID_DEVICE)
+            raise Refusal(_INVALID_DEVICE)
         self.device = device
 
     @exported("pi")
@@ -172,8 +98,7 @@ class StandIn:
     @exported("pp")
     def hipMalloc(self, pointer, nbytes):
         if nbytes + sum(array.shape[0] for array, *_ in self.allocations.values()) > self.capacity:
-            raise _Refusal(_OUT_OF_MEMORY)
-        self.mallocs += 1
+            raise Refusal(_OUT_OF_MEMORY)
         c_size_t.from_address(pointer).value = self.new_memory(nbytes, DEVICE)
 
     @exported("ppu")
@@ -185,10 +110,30 @@ class StandIn:
         self.hipDeviceSynchronize()
         del self.allocations[pointer]
 
+    @exported("ppp")
+    def hipMallocAsync(self, pointer, nbytes, stream):
+        self.hipMalloc(pointer, nbytes)
+
+    @exported("pp")
+    def hipFreeAsync(self, pointer, stream):
+        self.stream(stream).add(lambda: self.allocations.pop(pointer))
+
+    @exported("pi")
+    def hipDeviceGetDefaultMemPool(self, pool, device):
+        self._give(pool, None)
+
+    @exported("pip")
+    def hipMemPoolSetAttribute(self, pool, attribute, value):
+        assert (attribute, c_size_t.from_address(value).value) == (4, self.capacity // 6)
+
+    @exported("pp")
+    def hipMemPoolTrimTo(self, pool, kept):
+        pass  # These pools keep nothing.
+
     @exported("pp")
     def hipPointerGetAttributes(self, attributes, pointer):
         if not pointer:
-            raise _Refusal(_INVALID_VALUE)
+            raise Refusal(_INVALID_VALUE)
         found = 0, -2
         for start, (array, device, kind) in self.allocations.items():
             if start <= pointer < start + array.shape[0]:
@@ -243,10 +188,8 @@ class StandIn:
     def hipEventRecord(self, handle, stream):
         event, stream = self._objects[handle], self.stream(stream)
         if event.device != stream.device:
-            raise _Refusal(_INVALID_HANDLE)
-        event.seconds = None
-        stream.add(lambda: setattr(event, "seconds", time.perf_counter()))
-        event.finish = functools.partial(stream.finish, stream.queued)
+            raise Refusal(_INVALID_HANDLE)
+        event.record(stream)
 
     @exported("p")
     def hipEventSynchronize(self, event):
@@ -261,17 +204,12 @@ class StandIn:
 
     @exported("pp")
     def hipModuleLoadData(self, module, image):
-        # An ELF file ends with the table of its sections.
-        start, entry, count = struct.unpack("<40xQ10xHH", ctypes.string_at(image, 62))
-        binary = ctypes.string_at(image, start + entry * count)
-        self._give(module, (load_library(binary), self.device))
+        self._give(module, (module_at(image), self.device))
 
     @exported("ppp")
     def hipModuleGetFunction(self, function, module, name):
-        (library, device), name = self._objects[module], ctypes.string_at(name).decode()
-        kernel = ctypes.cast(library[f"{name}_emulated"], c_void_p).value
-        sizes = ctypes.string_at(library[f"{name}_argument_bytes"])
-        self._give(function, (name, kernel, sizes, device))
+        library, device = self._objects[module]
+        self._give(function, (*function_in(library, name), device))
 
     @exported("ppip")
     def hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(self, blocks, function, threads, shared):
@@ -283,7 +221,7 @@ class StandIn:
         name, kernel, sizes, device = self._objects[function]
         assert (y, z, *flat, extra, device) == (1, 1, 1, 1, 0, self.device)
         if not 0 < blocks * threads < 2**32 or shared_bytes > 2**16:
-            raise _Refusal(_INVALID_VALUE)
+            raise Refusal(_INVALID_VALUE)
         addresses = (c_size_t * len(sizes)).from_address(arguments)
         values = list(map(ctypes.string_at, addresses, sizes))
         launch = name, kernel, values, blocks, threads, shared_bytes, 64, 1

@@ -1,1 +1,1 @@
-"""The CUDA back end. Only this package imports PyCUDA."""
+"""The CUDA back end, on NVIDIA's cuda-bindings. Only `pycuda_route` imports PyCUDA."""

@@ -1,95 +1,178 @@
-"""Device memory that is never freed under a running kernel.
+"""Device memory from the driver's stream-ordered pools, never freed under a running kernel.
 
-Work on other streams keeps its buffers alive through `Streams.hold`. The default stream skips
-that, to keep launches cheap; instead, a dropped buffer waits for that stream before it is reused.
+Stacks on a user's stream keep their buffers alive through `Streams.hold`. The default stream and
+block matrices skip that, to keep launches cheap; instead, a dropped buffer is freed behind both.
 """
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from pycuda import driver, tools
+from cuda.bindings import driver as cu
 
-from smm._devices.cuda import libcuda
+from smm._core.arrays import DEFAULT_STREAM
+from smm._core.errors import SmmError, SmmMemoryError
+from smm._devices.cuda.context import Context
+from smm._devices.cuda.driver import call, failure, may_use_default_stream, new_stream
 from smm._devices.cuda.streams import Streams
-from smm._devices.gpu import IDLE_SHARE, MOST_IDLE_BYTES
+from smm._devices.gpu import IDLE_SHARE, Buffer
 
-# The driver's own allocations wait for the whole device, so small ones come from a pool.
-_LARGEST_POOLED = 16 * 2**20
+_MOST_IDLE_UPLOADS = 128 * 2**20
+_DROPPED_BETWEEN_CHECKS = 64 * 2**20
+_LOCK_SECONDS = 0.01
 
 
-class Buffer:
-    """An allocation. Any thread may drop it, with no context current."""
+class Pool:
+    """One of the driver's pools. Without `is_pooled`, it is the driver's plain allocator."""
 
-    def __init__(self, allocation: Any, dropped: deque[Any]) -> None:
-        self.pointer = int(allocation)
-        self._allocation, self._dropped = allocation, dropped
+    def __init__(self, context: Context, *, is_pooled: bool) -> None:
+        self.live: dict[int, int] = {}
+        """The bytes at each pointer that has not been dropped."""
+        self.dropped: deque[int] = deque()
+        self._handle = None
+        if is_pooled:
+            properties = cu.CUmemPoolProps()
+            properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+            properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            properties.location.id = context.ordinal
+            self._handle = call(cu.cuMemPoolCreate, properties)
+            # The driver's own threshold counts live memory too, so `trim` keeps the limit.
+            self._set("RELEASE_THRESHOLD", cu.cuuint64_t(2**64 - 1))
+            self._set("REUSE_ALLOW_INTERNAL_DEPENDENCIES", 0)  # An upload never waits for a kernel.
 
-    def __del__(self) -> None:
-        self._dropped.append(self._allocation)
+    def allocate(self, nbytes: int, stream: int) -> int:
+        if self._handle is None:
+            pointer = int(call(cu.cuMemAlloc, nbytes))
+        else:
+            pointer = int(call(cu.cuMemAllocFromPoolAsync, nbytes, self._handle, stream))
+        self.live[pointer] = nbytes
+        return pointer
+
+    def free_dropped(self, stream: int, count: int) -> None:
+        """Free the earliest dropped buffers, behind a stream's work."""
+        for _ in range(count):
+            if self._handle is None:
+                call(cu.cuStreamSynchronize, stream)
+                call(cu.cuMemFree, self.dropped.popleft())
+            else:
+                call(cu.cuMemFreeAsync, self.dropped.popleft(), stream)
+
+    def idle_bytes(self) -> int:
+        if self._handle is None:
+            return sys.maxsize * bool(self.dropped)
+        reserved = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+        return int(call(cu.cuMemPoolGetAttribute, self._handle, reserved)) - self._live_bytes()
+
+    def trim(self, most_idle: int) -> None:
+        if self._handle is not None:
+            # The driver rounds what it keeps up to its own chunks.
+            keep = self._live_bytes() + max(most_idle - _DROPPED_BETWEEN_CHECKS, 0)
+            call(cu.cuMemPoolTrimTo, self._handle, keep)
+
+    def _live_bytes(self) -> int:
+        return sum(list(self.live.values()))
+
+    def _set(self, name: str, value: object) -> None:
+        attribute = getattr(cu.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}")
+        call(cu.cuMemPoolSetAttribute, self._handle, attribute, value)
 
 
 class Memory:
     """One GPU's allocator."""
 
     def __init__(self, streams: Streams) -> None:
-        self._streams = streams
-        self._pool = tools.DeviceMemoryPool()
-        self._ordered_pool = tools.DeviceMemoryPool()
-        self._most_ordered = streams.context.device.total_memory() // IDLE_SHARE
-        self._dropped_ordered: deque[Any] = deque()
-        self._dropped: deque[Any] = deque()
-        self._waiting: deque[tuple[Any, list[Any]]] = deque()
+        self._streams, context = streams, streams.context
+        self._total = int(call(cu.cuDeviceTotalMem, context.device))
+        has_pools = bool(context.attribute("MEMORY_POOLS_SUPPORTED"))
+        self._uploads, self._chained = (Pool(context, is_pooled=has_pools) for _ in range(2))
+        self._plain = Pool(context, is_pooled=False)
+        self._frees, self._unchecked, self._unsettled = new_stream(), 0, 0
+        """The counts are the bytes dropped since the idle memory was last looked at."""
 
-    def allocate(self, nbytes: int) -> Buffer:
-        allocate = self._pool.allocate if nbytes <= _LARGEST_POOLED else driver.mem_alloc
-        return Buffer(self._insist(allocate, nbytes), self._dropped)
+    def allocate(self, nbytes: int, *, is_plain: bool = False) -> Buffer:
+        """Return memory that any stream may use at once."""
+        pool, stream = self._plain if is_plain else self._uploads, self._streams.uploads
 
-    def allocate_ordered(self, nbytes: int) -> Buffer:
-        """Return memory for the default stream alone, whose own order makes reuse safe at once."""
-        return Buffer(self._insist(self._ordered_pool.allocate, nbytes), self._dropped_ordered)
+        def attempt(size: int) -> int:
+            self._free_behind_all(pool)
+            pointer = pool.allocate(size, stream)
+            call(cu.cuStreamSynchronize, stream)
+            return pointer
 
-    def _insist(self, allocate: Callable[[int], Any], nbytes: int) -> Any:
-        """If the device is full, free all that can be freed, and try again."""
-        with self._streams.context.current(), self._streams.lock:
-            if self._may_wait():
-                self._reclaim()
-                with suppress(driver.MemoryError):
-                    return allocate(max(nbytes, 1))
-                driver.Context.synchronize()
-                self.free_dropped()
-                self._pool.free_held()
-                self._ordered_pool.free_held()
-            return allocate(max(nbytes, 1))
+        return self._insist(pool, attempt, nbytes)
 
-    def free_dropped(self) -> None:
-        """Wait for the default stream, if any buffer does, and free what nothing refers to."""
-        with self._streams.lock:
-            self._streams.release_finished()
-            if not self._may_wait():
-                return
-            self._reclaim()
-            last = self._waiting[-1][0] if self._waiting else None
-        if last:
-            last.synchronize()  # Without the lock, so that other threads go on launching.
+    def allocate_in_chain(self, nbytes: int, stream: int) -> Buffer:
+        """Return memory for block matrices, whose one order makes reuse safe at once."""
+
+        def attempt(size: int) -> int:
             with self._streams.lock:
-                self._reclaim()
+                self._streams.chain.extend(stream)
+                try:
+                    self._chained.free_dropped(stream, len(self._chained.dropped))
+                    return self._chained.allocate(size, stream)
+                finally:
+                    self._streams.chain.added(stream)
 
-    def _may_wait(self) -> bool:
-        """The capture of a graph allows no waiting, and often no use of the default stream."""
-        return not self._streams.thread.is_capturing and libcuda.may_use_default_stream()
+        return self._insist(self._chained, attempt, nbytes)
 
-    def _reclaim(self) -> None:
-        """Free the dropped buffers that the default stream has passed."""
-        if self._dropped:
-            allocations = [self._dropped.popleft() for _ in range(len(self._dropped))]
-            event = driver.Event(driver.event_flags.DISABLE_TIMING)
-            self._waiting.append((event.record(), allocations))
-        while self._waiting and self._waiting[0][0].query():
-            self._waiting.popleft()
-        while self._dropped_ordered:
-            self._dropped_ordered.popleft()
-        for pool, most in (self._pool, MOST_IDLE_BYTES), (self._ordered_pool, self._most_ordered):
-            if pool.managed_bytes - pool.active_bytes > most:
-                pool.free_held()
+    def settle(self) -> None:
+        """Do as `give_back` if much has been dropped since, or any memory that is not pooled."""
+        if self._unsettled >= _DROPPED_BETWEEN_CHECKS or self._plain.dropped:
+            self._unsettled = 0
+            with self._streams.context.current():
+                self.give_back()
+
+    def give_back(self, most_uploads: int = _MOST_IDLE_UPLOADS, *, all_else: bool = False) -> None:
+        """Bring idle memory down to its limits, which may take a wait. It needs the context."""
+        most_chained = 0 if all_else else max(self._total // IDLE_SHARE - most_uploads, 0)
+        limits = (self._uploads, most_uploads), (self._chained, most_chained), (self._plain, 0)
+        for pool, most in limits:
+            if pool.idle_bytes() > most and may_use_default_stream():
+                self._free_behind_all(pool)
+                call(cu.cuStreamSynchronize, self._frees)
+                pool.trim(most)
+
+    def _insist(self, pool: Pool, attempt: Callable[[int], int], nbytes: int) -> Buffer:
+        """If the device is full, free all that can be freed, and try again."""
+        if nbytes > self._total:
+            raise failure(cu.cuMemAlloc, cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY)
+        with self._streams.context.current():
+            for is_last in (False, True):
+                try:
+                    pointer = attempt(max(nbytes, 1))
+                    break
+                except SmmMemoryError:
+                    if may_use_default_stream():
+                        call(cu.cuCtxSynchronize)
+                    self._streams.release_finished()
+                    self.give_back(0, all_else=True)
+                    if is_last:
+                        raise
+        return Buffer(pointer, lambda: self._drop(pool, pointer))
+
+    def _free_behind_all(self, pool: Pool) -> None:
+        streams = self._streams
+        if pool.dropped and may_use_default_stream():
+            with streams.lock:
+                count = len(pool.dropped)  # A later one may have a launch after these waits.
+                streams.order_after(DEFAULT_STREAM, self._frees)
+                call(cu.cuStreamWaitEvent, self._frees, streams.chain.end(), 0)
+                pool.free_dropped(self._frees, count)
+
+    def _drop(self, pool: Pool, pointer: int) -> None:
+        """Any thread may get here, with no context current, and from inside any call."""
+        self._unchecked += (nbytes := pool.live.pop(pointer))
+        self._unsettled += nbytes * (pool is self._uploads)
+        pool.dropped.append(pointer)
+        context, lock = self._streams.context, self._streams.lock
+        if self._unchecked < _DROPPED_BETWEEN_CHECKS or sys.is_finalizing():
+            return
+        # If this thread has the lock, as when it collects garbage, a later drop makes the check.
+        if not context.is_forked and lock.acquire(timeout=_LOCK_SECONDS):
+            lock.release()
+            self._unchecked = 0
+            with suppress(SmmError), context.current():
+                idle = self._uploads.idle_bytes() + self._chained.idle_bytes()
+                if idle > self._total // IDLE_SHARE:
+                    self.give_back()

@@ -1,148 +1,182 @@
-"""Launching in order with users' streams.
-
-PyCUDA launches only on its own streams and the default one. For any other, smm launches on a side
-stream that events tie to it at both ends. A CUDA graph captures that like any fork and join.
-"""
+"""Launching on users' streams, in order with those of their arrays."""
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from cuda.bindings import driver as cu
 from numpy.typing import DTypeLike, NDArray
-from pycuda import driver
 
-from smm._core.arrays import DEFAULT_STREAM, Array, stream_handle
+from smm._core.arrays import DEFAULT_STREAM, Array
 from smm._core.errors import SmmValueError
-from smm._devices.cuda import libcuda
-from smm._devices.cuda.context import translated
-from smm._devices.cuda.memory import Memory
-from smm._devices.cuda.streams import Streams
-from smm._devices.device import Device, Launch
+from smm._core.streams import stream_handle
+from smm._devices.cuda import driver, pycuda_route
+from smm._devices.cuda.driver import call
+from smm._devices.device import Launch
 from smm._devices.gpu import GpuQueue, new_array
+
+if TYPE_CHECKING:
+    from smm._devices.cuda.device import CudaDevice
 
 
 class CudaQueue(GpuQueue):
-    """One call's launches: after the arrays' producers, and in order with the user's stream."""
+    """One call's launches: after the arrays' producers, on the user's stream."""
 
-    def __init__(
-        self, device: Device, streams: Streams, memory: Memory, stream: Any, arrays: Sequence[Array]
-    ) -> None:
-        self.device, self._streams, self._memory = device, streams, memory
-        self._arrays, self._given = arrays, stream
-        announced = [each.stream for each in arrays if each.stream is not None]
-        joined = announced[0] if announced else DEFAULT_STREAM
-        self._joined = joined = joined if stream is None else stream_handle(stream)
-        """The user's stream, else the first that an array announces, else the default one."""
-        self.order = self._handle = joined
-        """The stream that the launches go to."""
-        self._producers = set(announced) - {joined} if announced else None
-        self._forks = self._producers or joined != DEFAULT_STREAM
-        self._stream = stream if type(stream) is driver.Stream else None
-        self._owners: list[object] = []
+    device: "CudaDevice"
+    _must_hold = False
+    _producers: tuple[int, ...] = ()
+    """The other streams that the arrays announce."""
+
+    def __init__(self, device: "CudaDevice", stream: Any, arrays: Sequence[Array]) -> None:
+        self.device, self._given, self._arrays = device, stream, arrays
+        self._owners: list[object] = [stream]
 
     def __enter__(self) -> Self:
-        streams, context = self._streams, self._streams.context
-        self._pushed = libcuda.current_context() != context.handle
-        if self._pushed:
-            context.push()
+        """Every planned call passes here, so the usual case calls few functions."""
+        streams, context = self.device.streams, self.device.context
+        handle = None if self._given is None else stream_handle(self._given)
+        self._is_pushed, ordinal, placed = context.push(), context.ordinal, context.placed
         try:
-            context.check_placement(self._arrays)
-            if streams.held and time.monotonic() > streams.next_release:
+            for each in self._arrays:
+                if each.ordinal != ordinal and placed.get(each.pointer) != id(each.owner):
+                    context.check_placement(each)
+                if (stream := each.stream) != handle and stream:
+                    if not handle:
+                        handle = stream
+                    elif stream not in self._producers:
+                        self._producers += (stream,)
+                if each.is_lent:
+                    self._must_hold = True
+            self._handle = handle = handle or DEFAULT_STREAM
+            """The user's stream, else the first that an array announces, else the default one."""
+            if time.monotonic() > streams.next_release:
+                streams.release_finished()
+            if handle != DEFAULT_STREAM:
+                status, is_capturing = cu.cuStreamIsCapturing(handle)
+                if status:
+                    raise driver.failure(cu.cuStreamIsCapturing, status)
+                if is_capturing:  # A graph may be replayed on any stream, and waits for no other.
+                    self.is_capturing, self.order, self._producers = True, object(), ()
+                else:  # Handles are reused, and one of them differs between threads.
+                    self.order = int(cu.cuStreamGetId(handle)[1])
+                self._must_hold = True
+            for producer in self._producers:
+                self._must_hold = True
                 with streams.lock:
-                    streams.release_finished()
-            if self._forks:
-                with streams.lock:
-                    self._fork(streams)
+                    streams.order_after(producer, handle)
         except BaseException:
-            self._leave()
+            if self._is_pushed:
+                context.pop()
             raise
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *failure: object) -> None:
         try:
-            if self._forks:
-                with self._streams.lock:
-                    self._join(self._streams)
+            if self._must_hold:
+                self._hold_all()
         finally:
-            self._leave()
-        if error and isinstance(error, driver.Error):
-            raise translated(error, self._streams.context.ordinal) from error
+            if self._is_pushed:
+                self.device.context.pop()
 
     def start(self, launch: Launch, packed: bytearray) -> None:
-        source = launch.source
-        if self._forks:
+        if self._must_hold:
             self._owners.append(launch)
-        # PyCUDA's public calls end in this one, but would first pack the arguments again.
-        launch.function._launch_kernel(
-            (launch.grid,), (source.threads,), packed, source.shared_bytes, self._stream
-        )
+        if launch.function.of_pycuda and pycuda_route.launches_on(self._given, self._handle):
+            pycuda_route.start(launch, packed, self._given)
+        else:
+            driver.start(launch, packed, self._handle)
 
     def hold(self, owner: object) -> None:
-        if self._handle != DEFAULT_STREAM:
+        if self._must_hold:
             self._owners.append(owner)
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-        if self._handle == DEFAULT_STREAM:
-            return new_array(self._memory.allocate_ordered, shape, dtype, DEFAULT_STREAM)
         self.hold(array := self.device.empty(shape, dtype))
+        array.is_replayed = self.is_capturing
         return array
 
     def clear(self, array: Array) -> None:
-        libcuda.set_bytes(array.pointer, 0, array.nbytes, self._handle)
+        call(cu.cuMemsetD8Async, array.pointer, 0, array.nbytes, self._handle)
 
     def copy(self, destination: Array, source: Array) -> None:
-        libcuda.copy_bytes(destination.pointer, source.pointer, source.nbytes, self._handle)
+        self.hold(source)
+        call(cu.cuMemcpyAsync, destination.pointer, source.pointer, source.nbytes, self._handle)
 
     def fetch(self, memory: NDArray[Any], pointer: int) -> None:
-        if self._streams.thread.is_capturing:
+        if self.is_capturing:
             raise SmmValueError(
                 "this call must wait for an array, which the capture of a CUDA graph forbids; "
                 "make a plan beforehand, or pass check=False"
             )
         with self.device.current():
-            libcuda.copy_bytes(memory.ctypes.data, pointer, memory.nbytes, self._handle)
-            libcuda.synchronize_stream(self._handle)
+            call(cu.cuMemcpyAsync, memory.ctypes.data, pointer, memory.nbytes, self._handle)
+            call(cu.cuStreamSynchronize, self._handle)
 
-    def download_later(self, array: Array) -> Callable[[], NDArray[Any]]:
-        streams = self._streams
+    def _hold_all(self) -> None:
+        streams = self.device.streams
         with streams.lock:
-            streams.order_after(self._handle, streams.downloads.handle)
-        return partial(self.device.download, replace(array, stream=None), streams.downloads)
+            if self.is_capturing:  # The arrays are the user's to keep.
+                streams.hold_in_graph(self._handle, self._owners)
+                return
+            for each in self._arrays:
+                self._owners.append(each.owner)
+            done = streams.hold(self._handle, self.order, self._owners)
+            if self._given is None:
+                # The user chose none of these streams, so each of them may go on to use the arrays.
+                for producer in self._producers:
+                    call(cu.cuStreamWaitEvent, producer, done, 0)
 
-    def _fork(self, streams: Streams) -> None:
-        joined = self._joined
-        if joined != DEFAULT_STREAM and libcuda.is_capturing(joined):
-            # A graph may be replayed on any stream. It cannot wait for work outside the capture.
-            streams.thread.is_capturing, self.order = True, object()
-        if joined != DEFAULT_STREAM and self._stream is None:
-            self._stream, self._handle = streams.side_of(joined)
-            streams.order_after(joined, self._handle)
-            self.order = self.order, self._handle
-        if self._producers and not streams.thread.is_capturing:
-            for producer in self._producers:
-                streams.order_after(producer, self._handle)
 
-    def _join(self, streams: Streams) -> None:
-        if streams.thread.is_capturing:
-            streams.in_graphs += self._owners  # The arrays are the user's to keep.
-            if self._handle != self._joined:
-                streams.order_after(self._handle, self._joined)
+class ChainedQueue(CudaQueue):
+    """The same for block matrices, whose work also keeps the order of the GPU's `Chain`.
+
+    That protects smm's own memory, so nothing of it is held. A graph stands outside the chain.
+    """
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        if self.is_capturing:
+            with self.device.current():
+                with self.device.streams.lock:
+                    end = self.device.streams.chain.end()
+                cu.cuEventSynchronize(end)
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        try:
+            with self.device.streams.lock:
+                self.device.streams.chain.leave(self._handle)
+        finally:
+            super().__exit__()
+
+    def start(self, launch: Launch, packed: bytearray) -> None:
+        self._in_chain(super().start, launch, packed)
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        if self.is_capturing:
+            return super().empty(shape, dtype)
+        allocate = self.device.memory.allocate_in_chain
+        return new_array(lambda nbytes: allocate(nbytes, self._handle), shape, dtype)
+
+    def clear(self, array: Array) -> None:
+        self._in_chain(super().clear, array)
+
+    def copy(self, destination: Array, source: Array) -> None:
+        self._in_chain(super().copy, destination, source)
+
+    def fetch(self, memory: NDArray[Any], pointer: int) -> None:
+        self._in_chain(lambda: None)  # The wait itself must hold up no other thread.
+        super().fetch(memory, pointer)
+
+    def _in_chain(self, add: Callable[..., None], *arguments: Any) -> None:
+        if self.is_capturing:
+            add(*arguments)
             return
-        done = streams.hold(self._handle, (self._owners, self._arrays, self._given))
-        if self._handle != self._joined:
-            libcuda.wait_event(self._joined, done, 0)
-        if self._producers and self._given is None:
-            # The user chose none of these streams, so each of them may go on to use the arrays.
-            for producer in self._producers:
-                libcuda.wait_event(producer, done, 0)
-
-    def _leave(self) -> None:
-        if self._forks:
-            self._streams.thread.is_capturing = False
-        if self._pushed:
-            self._streams.context.pop()
+        streams = self.device.streams
+        with streams.lock:
+            streams.chain.extend(self._handle)
+            try:
+                add(*arguments)
+            finally:
+                streams.chain.added(self._handle)
+        del self._owners[1:]  # All but the user's stream.

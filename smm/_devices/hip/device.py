@@ -2,8 +2,8 @@
 
 import ctypes
 import os
-import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -16,9 +16,9 @@ from smm._codegen.targets import gpu_target
 from smm._core.arrays import DEFAULT_STREAM, Array
 from smm._core.errors import DeviceError, SmmMemoryError, SmmValueError
 from smm._core.memo import remembered
+from smm._core.streams import current_stream
 from smm._devices.device import Program, Queue
-from smm._devices.gpu import IDLE_SHARE, MOST_IDLE_BYTES, GpuDevice, new_array
-from smm._devices.hip.memory import Buffer, Pool
+from smm._devices.gpu import IDLE_SHARE, Buffer, GpuDevice, new_array
 from smm._devices.hip.placement import knows, ordinal_of
 from smm._devices.hip.queue import HipQueue
 from smm._devices.hip.runtime import Event, ask, call, check_process, hip
@@ -51,15 +51,19 @@ class HipDevice(GpuDevice):
         self.most_warps = (2**32 - 1) // self.target.warp  # HIP counts a grid's threads in 32 bits.
         threads = self.multiprocessors * properties.maxThreadsPerMultiProcessor
         self.resident_warps, self.cache_bytes = threads // self.target.warp, properties.l2CacheSize
-        self._ordinal, self._lock = ordinal, threading.Lock()
-        self._pools = Pool(MOST_IDLE_BYTES), Pool(properties.totalGlobalMem // IDLE_SHARE)
-        self._queue = HipQueue(self, ordinal, partial(self._allocate, self._pools[1]))
+        self.ordinal = ordinal
+        self._dropped: deque[Callable[[], object]] = deque()
+        self._queue = HipQueue(self, ordinal)
+        kept = ctypes.c_uint64(properties.totalGlobalMem // IDLE_SHARE)
+        threshold = hip.hipMemPoolAttr.hipMemPoolAttrReleaseThreshold
+        self._pool = call("hipDeviceGetDefaultMemPool", ordinal)
+        call("hipMemPoolSetAttribute", self._pool, threshold, ctypes.addressof(kept))
 
     @contextmanager
     def current(self) -> Iterator[None]:
         check_process()
         before = call("hipGetDevice")
-        call("hipSetDevice", self._ordinal)
+        call("hipSetDevice", self.ordinal)
         try:
             yield
         finally:
@@ -67,6 +71,11 @@ class HipDevice(GpuDevice):
 
     def queue(self, stream: Any = None, *arrays: Array) -> AbstractContextManager[Queue]:
         return self._queue.open(stream, arrays)
+
+    def matrix_queue(self, stream: Any = None, *arrays: Array) -> AbstractContextManager[Queue]:
+        if stream is None and not arrays:
+            stream = current_stream("hip", self.ordinal)
+        return self.queue(stream, *arrays)
 
     def load_module(self, binary: bytes) -> Any:
         return call("hipModuleLoadData", binary)
@@ -81,21 +90,24 @@ class HipDevice(GpuDevice):
         return self.multiprocessors * each
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-        return new_array(partial(self._allocate, self._pools[0]), shape, dtype, DEFAULT_STREAM)
+        return new_array(self._allocate, shape, dtype, DEFAULT_STREAM)
+
+    def empty_for_mpi(self, length: int, dtype: DTypeLike) -> Array:
+        return new_array(partial(self._allocate, is_plain=True), length, dtype, DEFAULT_STREAM)
 
     def send(self, pointer: int, memory: NDArray[Any]) -> None:
         kind = hip.hipMemcpyKind.hipMemcpyHostToDevice
         call("hipMemcpy", pointer, memory.ctypes.data, memory.nbytes, kind)
 
     def synchronize(self) -> None:
+        self.free_dropped()
         with self.current():
             call("hipDeviceSynchronize")
-        self.free_dropped()
 
     def free_dropped(self) -> None:
-        with self.current(), self._lock:
-            for pool in self._pools:
-                pool.trim()
+        with self.current(), suppress(IndexError):
+            while True:
+                self._dropped.popleft()()
 
     @remembered
     def _stopwatch(self) -> Stopwatch:
@@ -107,10 +119,17 @@ class HipDevice(GpuDevice):
         opened[0] = 0
         return Stopwatch(self, opened, events, _PATIENCE_TICKS)
 
-    def _allocate(self, pool: Pool, nbytes: int) -> Buffer:
-        with self.current(), self._lock:
-            with suppress(SmmMemoryError):
-                return pool.allocate(nbytes)
-            for each in self._pools:
-                each.trim(everything=True)
-            return pool.allocate(nbytes)
+    def _allocate(self, nbytes: int, *, is_plain: bool = False) -> Buffer:
+        """All launches are on the default stream, whose own order makes reuse safe at once."""
+        suffix, stream = ("", ()) if is_plain else ("Async", (None,))
+        allocate = partial(call, f"hipMalloc{suffix}", max(nbytes, 1), *stream)
+        self.free_dropped()
+        with self.current():
+            try:
+                pointer = int(allocate())
+            except SmmMemoryError:
+                call("hipDeviceSynchronize")
+                call("hipMemPoolTrimTo", self._pool, 0)
+                pointer = int(allocate())
+        free = partial(call, f"hipFree{suffix}", pointer, *stream)
+        return Buffer(pointer, partial(self._dropped.append, free))

@@ -5,18 +5,18 @@ whether smm's or a user's, can be dropped at once: whatever reuses it comes afte
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from smm._core.arrays import DEFAULT_STREAM, Array, stream_handle
+from smm._core.arrays import DEFAULT_STREAM, Array
 from smm._core.errors import SmmValueError
+from smm._core.streams import stream_handle
 from smm._devices.device import Device, Launch
-from smm._devices.gpu import GpuQueue, new_array
-from smm._devices.hip.memory import Buffer
+from smm._devices.gpu import GpuQueue
 from smm._devices.hip.placement import ordinal_of
 from smm._devices.hip.runtime import call, hip
 
@@ -26,8 +26,8 @@ _COPIES = hip.hipMemcpyKind
 class HipQueue(GpuQueue):
     """The default stream of one GPU, which all threads share."""
 
-    def __init__(self, device: Device, ordinal: int, allocate: Callable[[int], Buffer]) -> None:
-        self.device, self._ordinal, self._allocate = device, ordinal, allocate
+    def __init__(self, device: Device, ordinal: int) -> None:
+        self.device, self._ordinal = device, ordinal
         self._lock = threading.Lock()
         with device.current():
             self._link = call("hipEventCreateWithFlags", hip.hipEventDisableTiming)
@@ -60,9 +60,6 @@ class HipQueue(GpuQueue):
             "hipModuleLaunchKernel", launch.function, launch.grid, 1, 1, source.threads, 1, 1,
             source.shared_bytes, None, addresses, None,
         )  # fmt: skip
-
-    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-        return new_array(self._allocate, shape, dtype, DEFAULT_STREAM)
 
     def clear(self, array: Array) -> None:
         call("hipMemsetAsync", array.pointer, 0, array.nbytes, None)

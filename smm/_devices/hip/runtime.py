@@ -7,6 +7,7 @@ from typing import Any, Self
 import hip as bindings
 
 from smm._core.errors import DeviceError, SmmMemoryError
+from smm._core.shared_libraries import mapped_library
 from smm._devices.gpu import fork_message
 
 hip: Any = bindings.hip
@@ -75,7 +76,21 @@ def blas_operation(op: str) -> Any:
 
 @functools.cache
 def _first_process() -> int:
+    _share_runtime()
     return os.getpid()
+
+
+def _share_runtime() -> None:
+    """Have hip-python take the runtime that PyTorch has loaded. Two would not share pointers."""
+    runtime, before = mapped_library("libamdhip64"), os.environ.get("ROCM_PATH")
+    if runtime and (runtime.parents[1] / "lib" / "libamdhip64.so").exists():
+        os.environ["ROCM_PATH"] = str(runtime.parents[1])  # Read at the first call.
+        try:
+            call("hipGetDeviceCount")
+        finally:
+            del os.environ["ROCM_PATH"]
+            if before is not None:
+                os.environ["ROCM_PATH"] = before
 
 
 def check_process() -> None:

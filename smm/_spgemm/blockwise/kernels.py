@@ -1,10 +1,11 @@
 """The kernels that multiply block matrices block by block, for many sizes at once.
 
-On a GPU, an axis with few distinct sizes gets code for each of them. Any other is served by a
+An axis with few distinct sizes gets code for each of them. Any other is served by a
 few ranges of sizes, so that the number of kernels stays small.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,10 +19,13 @@ from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.integers import ceil_div, split_evenly
 from smm._core.limits import MAX_DIMENSION
+from smm._sparse.axis import Axis
 
 _MOST_EXACT_SIZES = 6
 _LARGEST_TILE = 32
 _MOST_BATCH = 8
+_EVERY_PATCH = range(1, 65)
+"""Larger sizes split into the same patches as these."""
 
 
 class Sizes(NamedTuple):
@@ -123,15 +127,54 @@ def _variant(
     )
 
 
-@functools.cache
-def cpu_block_source(target: Target, dtype: np.dtype[Any]) -> Source:
-    """Return the one CPU kernel that serves every size."""
+def block_sources(
+    target: Target, dtype: np.dtype[Any], rows: Axis, inner: Axis, columns: Axis
+) -> list[Source]:
+    """Return a product's kernels: on a GPU one for each class of rows, and on the CPU only one."""
+    if target.platform == "c":
+        return [
+            _cpu_block_source(target, dtype, *map(size_classes, (rows.distinct, columns.distinct)))
+        ]
+    return [source for _, source in gpu_block_kernels(target, dtype, rows, inner, columns).values()]
+
+
+def gpu_block_kernels(
+    target: Target, dtype: np.dtype[Any], rows: Axis, inner: Axis, columns: Axis
+) -> dict[Sizes, tuple[BlockKernel, Source]]:
+    heights, depths, widths = (size_classes(axis.distinct) for axis in (rows, inner, columns))
+    depth = Sizes(depths[0].least, depths[-1].most)
+    return {each: gpu_block_kernel(target, dtype, each, widths, depth) for each in heights}
+
+
+@functools.lru_cache(maxsize=256)
+def _cpu_block_source(
+    target: Target, dtype: np.dtype[Any], heights: tuple[Sizes, ...], widths: tuple[Sizes, ...]
+) -> Source:
+    """It has the patches that these sizes need. Ranges of sizes get them all."""
     reals = 2 if dtype.kind == "c" else 1
     lanes = target.vector_bytes * reals // dtype.itemsize
     # For each width of vector, the rows of the tallest patch that is 1, 2, ... vectors wide.
-    tallest = (8, 8, 8, 6) if target.vector_registers > 16 else (8, 6, 4)
-    patches = {lanes: [rows // reals for rows in tallest]}
+    most = (8, 8, 8, 6) if target.vector_registers > 16 else (8, 6, 4)
+    tallest = {lanes: [rows // reals for rows in most]}
     while (lanes := lanes // 2) >= reals:
-        patches[lanes] = [rows // reals for rows in tallest[: 2 if lanes > reals else 1]]
-    name = f"smm_spgemm_blockwise_{dtype}"
-    return render("spgemm/blockwise/cpu", name, target, dtype=dtype, patches=patches)
+        tallest[lanes] = [rows // reals for rows in most[: 2 if lanes > reals else 1]]
+    sizes = [
+        [x.least for x in axis] if all(x.exact for x in axis) else _EVERY_PATCH
+        for axis in (heights, widths)
+    ]
+    patches: dict[int, set[tuple[int, int]]] = {lanes: set() for lanes in tallest}
+    for m, n in itertools.product(*sizes):
+        lanes = next(lanes for lanes in tallest if lanes <= n * reals)
+        for vectors in _parts(ceil_div(n * reals, lanes), len(tallest[lanes])):
+            patches[lanes] |= {(vectors, rows) for rows in _parts(m, tallest[lanes][vectors - 1])}
+    listed = {lanes: sorted(shapes) for lanes, shapes in patches.items() if shapes}
+    name = f"smm_spgemm_blockwise_{dtype}_{digest(listed)}"
+    return render(
+        "spgemm/blockwise/cpu", name, target, dtype=dtype, tallest=tallest, patches=listed
+    )
+
+
+def _parts(total: int, most: int) -> set[int]:
+    """Return the sizes of the fewest even parts, which is how the CPU's kernel splits a block."""
+    count = ceil_div(total, most)
+    return {total // count, ceil_div(total, count)}

@@ -1,6 +1,5 @@
 """The blockwise method: each block of the result has one owner, which sums and stores once."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from smm._devices.device import Queue
 from smm._devices.parallel import parallel_for
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
-from smm._spgemm.blockwise.kernels import Sizes, cpu_block_source, gpu_block_kernel, size_classes
+from smm._spgemm.blockwise.kernels import block_sources, gpu_block_kernels
 from smm._spgemm.blockwise.tasks import TaskBatch, TaskList
 from smm._spgemm.factors import Factors
 
@@ -20,21 +19,21 @@ _WAVES = 4
 class BlockwiseProduct:
     """The tasks of one product, and on a GPU a kernel for each class of rows."""
 
+    name = "blockwise"
+
     def __init__(
         self, queue: Queue, factors: Factors, result: Pattern, dtype: np.dtype[Any], keep: bool
     ) -> None:
         self._result, self._inner, device = result, factors.a.columns, queue.device
         self._tasks = TaskList(queue, factors, result, dtype.itemsize, keep)
-        if self._tasks.length and not device.is_host:
-            columns, inner = map(size_classes, (result.columns.distinct, self._inner.distinct))
-            depths = Sizes(inner[0].least, inner[-1].most)
-            self._kernels = {
-                rows: gpu_block_kernel(device.target, dtype, rows, columns, depths)
-                for rows in self._tasks.row_classes
-            }
-            device.compile_ahead(source for _, source in self._kernels.values())
-            for _, source in self._kernels.values():
+        if self._tasks.length:
+            axes = result.rows, self._inner, result.columns
+            self._sources = block_sources(device.target, dtype, *axes)
+            device.compile_ahead(self._sources)
+            for source in self._sources:
                 device.load(source)
+            if not device.is_host:
+                self._kernels = gpu_block_kernels(device.target, dtype, *axes)
 
     def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
         if not self._tasks.length:
@@ -53,10 +52,10 @@ class BlockwiseProduct:
     def _start_on_cpu(self, queue: Queue, batch: TaskBatch, **given: Any) -> None:
         depth, result = self._inner.distinct[-1], self._result
         work = batch.pairs.shape[0] * depth * result.elements // len(result) // 8
-        kernel = partial(cpu_block_source, dtype=given["c"].dtype)
         parallel_for(
-            queue, kernel, batch.tasks.shape[0], work, task_list=batch.tasks, depth=depth, **given
-        )
+            queue, lambda _: self._sources[0], batch.tasks.shape[0], work, task_list=batch.tasks,
+            depth=depth, **given,
+        )  # fmt: skip
 
     def _start(self, queue: Queue, batch: TaskBatch, **given: Any) -> None:
         warps = _WAVES * queue.device.resident_warps

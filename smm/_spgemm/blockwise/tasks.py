@@ -28,6 +28,9 @@ TASK_WORDS = 3
 MOST_GROUP_ROWS = 32
 KEPT_PAIRS = 2**28
 
+_LEAST_ORDERED_BYTES = 2 * 2**20
+"""Smaller factors stay in the cache in any order."""
+
 
 class Share(NamedTuple):
     """The tasks of one class of rows in a batch."""
@@ -61,7 +64,10 @@ class TaskList(BatchedLists[TaskBatch]):
         # The host finds the order while the device counts.
         self.row_classes = size_classes(result.rows.distinct)
         classes = np.searchsorted([each.most for each in self.row_classes], result.rows.host_sizes)
-        order = locality_order(factors.a, ROWS)
+        if keep or (factors.a.elements + factors.b.elements) * itemsize > _LEAST_ORDERED_BYTES:
+            order = locality_order(factors.a, ROWS)
+        else:
+            order = np.arange(len(result.rows), dtype=np.int32)
         self._rows = order[np.argsort(classes[order], kind="stable")]
         self._classes = classes[self._rows]
         row_bytes = factors.a.elements * itemsize // factors.a.filled_rows

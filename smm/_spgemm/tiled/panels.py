@@ -52,13 +52,17 @@ class Panels:
         self._run(queue, "weigh_panels", factor, len(self.grid.rows), norms=norms, weights=weights)
         return weights
 
+    def find_sources(self, queue: Queue, factor: Pattern) -> None:
+        """Prepare for `pack`. Only panels that are packed earn this memory."""
+        if self._sources is None:
+            count, pitch = len(self.grid), self.axis.most_blocks
+            sources = queue.empty((count, pitch), np.uint32)
+            self._run(queue, "find_sources", factor, count, sources=sources, pitch=pitch)
+            self._sources = sources
+
     def pack(self, queue: Queue, values: Values, k_tile: int, is_not_finite: Array) -> Array:
         """Return the lines, in double precision. Set a flag on the device for an inf or a NaN."""
         count, pitch = len(self.grid), self.axis.most_blocks
-        if self._sources is None:  # Only panels that are packed earn this memory.
-            sources = queue.empty((count, pitch), np.uint32)
-            self._run(queue, "find_sources", values.pattern, count, sources=sources, pitch=pitch)
-            self._sources = sources
         packed = queue.empty(self.packing.elements, np.promote_types(values.dtype, np.float64))
         parallel_for(
             queue,

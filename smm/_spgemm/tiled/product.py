@@ -30,6 +30,8 @@ _ENTRY_WORDS = 2
 class TiledProduct(BatchedLists[dict[str, Array]]):
     """Each CTA tile has two lists: its k-tiles, and where its blocks start in the result."""
 
+    name = "tiled"
+
     def __init__(
         self,
         queue: Queue,
@@ -42,11 +44,10 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
     ) -> None:
         self._result, self._config, self._a, self._b = result, config, a, b
         queue.device.load(tile_kernel(config))
-        words = queue.zeros(2, np.uint32)
-        self._next_tile = words.view(0, 1)
-        """Every launch leaves it at zero for the next, which follows on the same stream."""
-        self._clear_flags = [words.view(1, 1)]
-        """A call takes one for itself, and gives it back only if it is still clear."""
+        self._zeros: list[Array] = []
+        """A call's counter and flag, which it clears for the next while the device is busy."""
+        a.find_sources(queue, factors.a)
+        b.find_sources(queue, factors.b)
         self._matching: dict[str, Any] = {
             "a": a,
             "b": b,
@@ -65,16 +66,15 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         )  # fmt: skip
         super().__init__(queue, queue.download(counts), BATCH_ENTRIES, KEPT_ENTRIES * keep)
 
-    def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values | None:
-        """Return the product, or None if a factor has a value that is not finite."""
+    def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
         try:
-            is_not_finite = self._clear_flags.pop()
+            words = queue.zeros(2, np.uint32) if queue.is_capturing else self._zeros.pop()
         except IndexError:
-            is_not_finite = queue.zeros(1, np.uint32)
+            words = queue.zeros(2, np.uint32)
+        next_tile, is_not_finite = words.view(0, 1), words.view(1, 1)
         config = self._config
         packed_a = self._a.pack(queue, a, config.k_tile, is_not_finite)
         packed_b = self._b.pack(queue, b, config.k_tile, is_not_finite)
-        download_flag = queue.download_later(is_not_finite)
         c = Values.empty(queue, self._result, a.dtype)
         for batch in self.batches(queue):
             (count,) = batch["tiles"].shape
@@ -83,7 +83,7 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
                 min(count, queue.device.multiprocessors * config.shape.resident),
                 **batch,
                 tile_count=count,
-                next_tile=self._next_tile,
+                next_tile=next_tile,
                 row_places=self._a.axis.places,
                 column_places=self._b.axis.places,
                 a=packed_a,
@@ -92,9 +92,13 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
                 alpha=a.dtype.type(alpha),  # Rounded as the blockwise method's is.
             )
             del batch
-        if download_flag()[0]:
-            return None
-        self._clear_flags.append(is_not_finite)
+        c.for_each_block(
+            queue, "spgemm/tiled/mend", a=a.pattern, b=b.pattern, a_data=a.data, b_data=b.data,
+            alpha=alpha, is_not_finite=is_not_finite, most_teams=queue.device.resident_warps // 4,
+        )  # fmt: skip
+        if not queue.is_capturing:
+            queue.clear(words)
+            self._zeros.append(words)
         return c
 
     def write(
