@@ -66,7 +66,7 @@ def test_imports_point_the_way_that_the_architecture_page_says():
     files = {
         path: path.relative_to(ROOT).parts[1].removesuffix(".py")
         for path in ROOT.glob("smm/**/*.py")
-        if path != ROOT / "smm" / "__init__.py"
+        if path.parent != ROOT / "smm" or not path.name.startswith("__")
     }
     assert sorted(order) == sorted(set(files.values()))
     for path, part in files.items():
