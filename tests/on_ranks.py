@@ -291,7 +291,7 @@ def test_ranks_take_the_gpus_of_their_node_in_turn_and_open_no_other(
         name=f"{platform}:{ordinal}", compiler=None
     )
     monkeypatch.setattr(registry, "_opened", opened)
-    monkeypatch.setattr(registry, "_module", lambda platform: module)
+    monkeypatch.setattr(registry, "gpu_module", lambda platform: module)
     monkeypatch.setattr(registry, "_driver", lambda: SimpleNamespace(cuInit=lambda flags: 0))
     monkeypatch.setattr(registry, "_best_device", registry._best_device.__wrapped__)
     monkeypatch.setenv("SMM_DEVICE", setting)
