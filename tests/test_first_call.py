@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 from emulator import EmulatedDevice
 from matrices import assert_equals, matrix
+from programs import run
 
 import smm
-from smm._codegen import rtc
+from smm._codegen import building, rtc
 from smm._codegen.compilers import CCompiler, compiler_for
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
@@ -109,3 +110,30 @@ def test_the_report_has_a_remedy_for_what_is_unusable(monkeypatch):
         r"CC +no-such-compiler",
     ):
         assert re.search(rf"^  {row}", report, re.MULTILINE), row
+
+
+def test_an_interrupt_while_compilers_start_leaves_nothing_to_wait_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("SMM_CACHE_DIR", str(tmp_path))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ThreadPoolExecutor, "submit", interrupt)
+        CCompiler().start_building(["int x;"])
+    assert not building._claims
+    assert CCompiler().build("int x;")
+
+
+def test_the_exit_of_a_forked_child_leaves_a_compilation_alone():
+    program = """
+        import os, sys, threading
+        from smm._core.files import scratch_folder
+        def work():
+            with scratch_folder() as folder:
+                opened.set(), ended.wait(), print(folder.exists())
+        opened, ended = threading.Event(), threading.Event()
+        threading.Thread(target=work).start(), opened.wait()
+        os.waitpid(os.fork() or sys.exit(), 0), ended.set()
+    """
+    assert run(program, PYTHONWARNINGS="ignore::DeprecationWarning") == "True\n"

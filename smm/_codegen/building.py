@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -42,43 +43,39 @@ class Compiler(ABC):
 
     def build(self, source: str) -> bytes:
         """Return a binary that holds the source's kernel: cached, from another thread, or new."""
-        key = self._key(source)
-        while not _claim(key):
-            if (other := _claims.get(key)) and (binary := other.result()):
-                return binary
-        binary = None
+        key, binary = self._key(source), None
+        own: Future[bytes | None] = Future()
         try:
+            while (other := _claims.setdefault(key, own)) is not own:
+                if theirs := other.result():
+                    return theirs
             return (binary := cache.load(key) or self._compile_and_store([source]))
         finally:
-            _claims.pop(key).set_result(binary)
+            _end_claims(own, [key], binary)
 
     def start_building(
         self, sources: Sequence[str], is_wanted: Callable[[], bool] = lambda: True
-    ) -> list[Future[bytes | None]]:
+    ) -> list[Future[None]]:
         """Start to fill the cache in the background. `build` waits for it, and reports failures."""
         keys, workers = {self._key(source): source for source in sources}, worker_count()
-        absent = [key for key in keys if not cache.holds(key)]
-        missing = list(filter(_claim, absent))
-        pending = list(filter(None, map(_claims.get, absent)))
+        missing = [key for key in keys if not cache.holds(key)]
 
         def try_bundle(bundle: list[str]) -> None:
+            own: Future[bytes | None] = Future()
+            mine = [x for x in bundle if not cache.holds(x) and _claims.setdefault(x, own) is own]
             binary = None
             try:
                 with suppress(CompileError):
-                    if is_wanted():
-                        binary = self._compile_and_store([keys[key] for key in bundle])
+                    if mine and is_wanted():
+                        binary = self._compile_and_store([keys[key] for key in mine])
             finally:
-                for key in bundle:
-                    _claims.pop(key).set_result(binary)
+                _end_claims(own, mine, binary)
 
         # Whole waves of calls, so that no core idles through the last one.
         calls = min(len(missing), ceil_div(len(missing), self.bundle * workers) * workers)
-        for bundle in (missing[call::calls] for call in range(calls)):
-            try:
-                _pool(workers).submit(try_bundle, bundle)
-            except RuntimeError:  # No more threads can start, as in an exit handler.
-                try_bundle(bundle)
-        return pending
+        with suppress(RuntimeError):  # No more threads can start, as in an exit handler.
+            return [_pool(workers).submit(try_bundle, missing[x::calls]) for x in range(calls)]
+        return []
 
     def build_ahead(self, sources: Sequence[str], deadline: float = math.inf) -> None:
         """Do the same until a `time.monotonic`, and wait for it."""
@@ -89,9 +86,10 @@ class Compiler(ABC):
 
     def _compile_and_store(self, sources: Sequence[str]) -> bytes:
         names = ", ".join(match[1] for match in map(_KERNEL_NAME.search, sources) if match)
-        logger.info("compiling %s with %s", names, self.version)
-        start = time.perf_counter()
-        binary = self.compile("\n".join(sources))
+        with _turns(worker_count()):
+            logger.info("compiling %s with %s", names, self.version)
+            start = time.perf_counter()
+            binary = self.compile("\n".join(sources))
         logger.info("compiled %s in %.2f s", names, time.perf_counter() - start)
         cache.store({self._key(each): each for each in sources}, SUFFIXES[self.platform], binary)
         return binary
@@ -100,10 +98,16 @@ class Compiler(ABC):
         return cache.make_key(*self.identity, source)
 
 
-def _claim(key: str) -> bool:
-    """Undertake to compile, unless another thread has."""
-    own: Future[bytes | None] = Future()
-    return _claims.setdefault(key, own) is own
+def _end_claims(own: Future[bytes | None], keys: Sequence[str], binary: bytes | None) -> None:
+    for key in keys:
+        if _claims.get(key) is own:
+            del _claims[key]
+    own.set_result(binary)
+
+
+@functools.cache
+def _turns(workers: int) -> threading.Semaphore:
+    return threading.Semaphore(workers)
 
 
 @functools.cache
@@ -111,5 +115,5 @@ def _pool(workers: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, thread_name_prefix="smm-compiler")
 
 
-os.register_at_fork(after_in_child=_claims.clear)
-os.register_at_fork(after_in_child=_pool.cache_clear)
+for _forget in (_claims.clear, _turns.cache_clear, _pool.cache_clear):
+    os.register_at_fork(after_in_child=_forget)

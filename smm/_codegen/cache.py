@@ -7,14 +7,13 @@ A cache that cannot be written only costs time.
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import platformdirs
 
-from smm._core.files import folder_setting, replacing
+from smm._core.files import folder_setting, replacing, scratch_folder
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -60,13 +59,12 @@ def store(sources: Mapping[str, str], suffix: str, binary: bytes) -> None:
             first = path
 
 
-def executable_scratch() -> "tempfile.TemporaryDirectory[str]":
+def executable_scratch() -> AbstractContextManager[Path]:
     """Return a temporary folder to load a library from; clusters often forbid that in /tmp."""
-    try:
+    with suppress(OSError):
         directory().mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(dir=directory(), ignore_cleanup_errors=True)
-    except OSError:
-        return tempfile.TemporaryDirectory()
+    is_usable = directory().is_dir() and os.access(directory(), os.W_OK)
+    return scratch_folder(directory() if is_usable else None)
 
 
 def _path(key: str) -> Path:

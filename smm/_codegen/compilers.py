@@ -6,7 +6,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from smm._codegen.building import Compiler
 from smm._codegen.rtc import Hiprtc, Nvrtc, jump_table_flags
 from smm._codegen.targets import DEFAULT_ARCHS, PLATFORMS, Target, cpu_target, gpu_target
 from smm._core.errors import CompileError, SmmValueError
+from smm._core.files import scratch_folder
 
 
 class Nvcc(Compiler):
@@ -117,7 +117,7 @@ def cuda_compiler(target: Target, driver: int | None = None) -> Compiler:
 def compile_file(command: Sequence[str], source: str, name: str, remedy: str) -> bytes:
     """Run a compiler's command on the source in a temporary folder, and return its output."""
     try:
-        with tempfile.TemporaryDirectory(prefix="smm-") as folder:
+        with scratch_folder() as folder:
             path, output = Path(folder, name), Path(folder, "binary")
             path.write_text(source)
             _run([*command, str(path), "-o", str(output)], remedy)

@@ -8,7 +8,9 @@ import os
 import platform
 import re
 import secrets
+import shutil
 import stat
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -133,3 +135,13 @@ def rewriting(path: Path) -> Iterator[Path]:
 def real_path(path: Path) -> Path:
     """Follow links. Unlike Path's method, this leaves a loop to the OSError of the first use."""
     return Path(os.path.realpath(path))
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Unlike a `TemporaryDirectory`, this is not removed when a forked child exits."""
+    folder = Path(tempfile.mkdtemp(prefix="smm-", dir=parent))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
