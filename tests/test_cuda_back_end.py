@@ -97,7 +97,7 @@ def test_a_plan_that_is_dropped_is_freed_behind_the_default_stream(gpu):
     product = Product(gpu)
     smm.multiply_stack(*product.arrays, product.stack)
     with gpu.current():
-        gpu.memory.give_back(0)
+        gpu.memory.give_back(everything=True)
     product.check()
 
 
@@ -292,3 +292,16 @@ def test_the_timer_runs(driver, command):
     status, lines, _ = command("timer", "2x3x4 --device cuda --entries 20 --repeat 1")
     assert status == 0
     assert any("Stand-in" in line for line in lines)
+
+
+def test_a_shared_array_outlives_its_consumers_work(driver, gpu):
+    stream, copy = driver.new_stream(), np.zeros(4)
+    tiles = smm.pack(gpu.upload(np.ones((2, 2))), (2, 2))
+    tiles.__dlpack__(stream=stream)
+    driver.cuMemcpyAsync(copy.ctypes.data, pointer := tiles.pointer, 32, stream)
+    del tiles
+    with gpu.current():
+        gpu.memory.give_back(everything=True)
+    smm.synchronize()
+    assert copy.tolist() == [1] * 4
+    assert pointer not in gpu.memory._uploads.live

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from cases import (
     RUNS,
+    OnlyDlpack,
     assert_close,
     compiler_or_skip,
     get,
@@ -23,6 +24,7 @@ from cases import (
     reference,
 )
 from emulator import hip_runtime
+from emulator.device import memory_at
 from matrices import assert_equals, matrix
 from programs import run
 
@@ -319,3 +321,11 @@ def test_a_runtime_that_is_loaded_already_is_the_only_one(_stand_in, tmp_path):
         print(len({{line.split()[-1] for line in open("/proc/self/maps") if "amdhip64" in line}}))
     """
     assert run(program, ROCM_PATH=tmp_path) == "1\n"
+
+
+def test_a_call_on_an_array_from_dlpack_has_finished_when_it_returns(stand_in):
+    amd = registry.named_device("hip")
+    tiles = smm.pack(amd.upload(np.ones((2, 2))), (2, 2))
+    tiles.shape, c = (1, 2, 2), amd.upload(np.zeros((1, 2, 2)))
+    smm.plan_stack(tiles, tiles, c, [(0, 0, 0)])(OnlyDlpack(tiles), tiles, c)
+    assert (memory_at(c.pointer, c.nbytes).view(float) == 2).all()

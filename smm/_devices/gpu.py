@@ -117,13 +117,17 @@ class GpuDevice(Device):
             ) from error
         if array is not None:
             return array
-        own = self.empty(shape, dtype)
+        own = self.empty_for_export(shape, dtype)
         handle = look_at(like, "like").stream if stream is None else stream_handle(stream)
         # The stream that an array announces must live as long as the array.
         owner = own.owner, like if stream is None else stream
         result = Exported(owner, own.pointer, shape, own.dtype, own.nbytes)
         result.stream, result._device = handle or DEFAULT_STREAM, self
         return result
+
+    def empty_for_export(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Return an array that a user may drop under work on streams that smm knows nothing of."""
+        return self.empty(shape, dtype)
 
     def empty_from_library(self, shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
         """Return an array that the library of `like` allocates and frees, if smm knows that."""

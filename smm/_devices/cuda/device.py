@@ -141,6 +141,9 @@ class CudaDevice(GpuDevice):
     def empty_for_mpi(self, length: int, dtype: DTypeLike) -> Array:
         return new_array(partial(self.memory.allocate, is_plain=True), length, dtype)
 
+    def empty_for_export(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return new_array(self.memory.allocate_for_export, shape, dtype)
+
     def empty_from_library(self, shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
         if is_from(type(like), "pycuda.gpuarray", "GPUArray"):
             return pycuda_route.empty_like(like, shape, dtype)
@@ -159,8 +162,7 @@ class CudaDevice(GpuDevice):
         return Stopwatch(self, opened, events, _PATIENCE_CYCLES)
 
     def synchronize(self) -> None:
-        with self.current():
-            call(cu.cuCtxSynchronize)
+        self.memory.wait_for_all()
         self.free_dropped()
 
     def free_dropped(self) -> None:

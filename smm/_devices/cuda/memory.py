@@ -20,7 +20,7 @@ from smm._devices.gpu import IDLE_SHARE, Buffer
 
 _MOST_IDLE_UPLOADS = 128 * 2**20
 _DROPPED_BETWEEN_CHECKS = 64 * 2**20
-_LOCK_SECONDS = 0.01
+_MOST_ABANDONED, _MOST_ABANDONED_BYTES = 64, 256 * 2**20
 
 
 class Pool:
@@ -87,8 +87,13 @@ class Memory:
         has_pools = bool(context.attribute("MEMORY_POOLS_SUPPORTED"))
         self._uploads, self._chained = (Pool(context, is_pooled=has_pools) for _ in range(2))
         self._plain = Pool(context, is_pooled=False)
-        self._frees, self._unchecked, self._unsettled = new_stream(), 0, 0
-        """The counts are the bytes dropped since the idle memory was last looked at."""
+        self._frees = new_stream()
+        self._unchecked = 0
+        """The bytes dropped since a drop last compared the idle memory with its limit."""
+        self._unsettled = 0
+        """The bytes of uploads dropped since `settle` last gave any back."""
+        self._abandoned: deque[Buffer] = deque()
+        """Users have dropped these, but may still be working on them on any stream."""
 
     def allocate(self, nbytes: int, *, is_plain: bool = False) -> Buffer:
         """Return memory that any stream may use at once."""
@@ -101,6 +106,24 @@ class Memory:
             return pointer
 
         return self._insist(pool, attempt, nbytes)
+
+    def allocate_for_export(self, nbytes: int) -> Buffer:
+        """Return memory for another library. Its reuse waits for the whole GPU, now and then."""
+        abandoned = list(self._abandoned)
+        nbytes_abandoned = sum(self._uploads.live[each.pointer] for each in abandoned)
+        if nbytes_abandoned > _MOST_ABANDONED_BYTES or len(abandoned) >= _MOST_ABANDONED:
+            del abandoned
+            self.wait_for_all()
+        buffer = self.allocate(nbytes)
+        return Buffer(buffer.pointer, lambda: self._abandoned.append(buffer))
+
+    def wait_for_all(self) -> None:
+        with self._streams.context.current():
+            finished = list(self._abandoned)
+            call(cu.cuCtxSynchronize)
+        for buffer in finished:
+            with suppress(ValueError):  # Another thread was quicker.
+                self._abandoned.remove(buffer)
 
     def allocate_in_chain(self, nbytes: int, stream: int) -> Buffer:
         """Return memory for block matrices, whose one order makes reuse safe at once."""
@@ -123,10 +146,15 @@ class Memory:
             with self._streams.context.current():
                 self.give_back()
 
-    def give_back(self, most_uploads: int = _MOST_IDLE_UPLOADS, *, all_else: bool = False) -> None:
+    def give_back(self, *, everything: bool = False) -> None:
         """Bring idle memory down to its limits, which may take a wait. It needs the context."""
-        most_chained = 0 if all_else else max(self._total // IDLE_SHARE - most_uploads, 0)
-        limits = (self._uploads, most_uploads), (self._chained, most_chained), (self._plain, 0)
+        idle = 0 if everything else self._total // IDLE_SHARE
+        most_uploads = min(_MOST_IDLE_UPLOADS, idle)
+        limits = (
+            (self._uploads, most_uploads),
+            (self._chained, idle - most_uploads),
+            (self._plain, 0),
+        )
         for pool, most in limits:
             if pool.idle_bytes() > most and may_use_default_stream():
                 self._free_behind_all(pool)
@@ -144,9 +172,9 @@ class Memory:
                     break
                 except SmmMemoryError:
                     if may_use_default_stream():
-                        call(cu.cuCtxSynchronize)
+                        self.wait_for_all()
                     self._streams.release_finished()
-                    self.give_back(0, all_else=True)
+                    self.give_back(everything=True)
                     if is_last:
                         raise
         return Buffer(pointer, lambda: self._drop(pool, pointer))
@@ -168,8 +196,8 @@ class Memory:
         context, lock = self._streams.context, self._streams.lock
         if self._unchecked < _DROPPED_BETWEEN_CHECKS or sys.is_finalizing():
             return
-        # If this thread has the lock, as when it collects garbage, a later drop makes the check.
-        if not context.is_forked and lock.acquire(timeout=_LOCK_SECONDS):
+        # The lock may be this thread's own, as when it collects garbage. Then a later drop checks.
+        if not context.is_forked and lock.acquire(blocking=False):
             lock.release()
             self._unchecked = 0
             with suppress(SmmError), context.current():

@@ -95,6 +95,10 @@ class HipDevice(GpuDevice):
     def empty_for_mpi(self, length: int, dtype: DTypeLike) -> Array:
         return new_array(partial(self._allocate, is_plain=True), length, dtype, DEFAULT_STREAM)
 
+    def empty_for_export(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """The free of plain memory waits for the whole GPU."""
+        return new_array(partial(self._allocate, is_plain=True), shape, dtype, DEFAULT_STREAM)
+
     def send(self, pointer: int, memory: NDArray[Any]) -> None:
         kind = hip.hipMemcpyKind.hipMemcpyHostToDevice
         call("hipMemcpy", pointer, memory.ctypes.data, memory.nbytes, kind)

@@ -2,6 +2,7 @@
 
 Every launch goes to the default stream, and events tie that to any other at both ends. So memory,
 whether smm's or a user's, can be dropped at once: whatever reuses it comes after the launch.
+Only a call on arrays from DLPack, whose libraries may reuse memory on any stream, has to wait.
 """
 
 import threading
@@ -52,6 +53,8 @@ class HipQueue(GpuQueue):
             finally:
                 for other in others:
                     self._order_after(None, other)
+                if any(each.is_lent for each in arrays):
+                    call("hipStreamSynchronize", None)
 
     def start(self, launch: Launch, packed: bytearray) -> None:
         source, first = launch.source, np.frombuffer(packed, np.uint8).ctypes.data
