@@ -199,7 +199,9 @@ def test_a_planned_product_is_replayed_with_new_values(driver, gpu, method, requ
     square = plan(X, A, stream=stream)
     with pytest.raises(ValueError, match="make a plan beforehand"):
         smm.matmul(A, A, eps=1e-9, stream=stream)
-    graph = driver.end_capture(stream)
+    with pytest.raises(ValueError, match="every replay of the graph would read its present values"):
+        plan(A, A, beta=1, out=A.copy(), stream=stream)
+    graph, kept = driver.end_capture(stream), []
     assert A.norm() == pytest.approx(np.linalg.norm(a))
     held = weakref.ref(X._values.data.owner)
     del plan, X, A
@@ -210,6 +212,8 @@ def test_a_planned_product_is_replayed_with_new_values(driver, gpu, method, requ
         smm.synchronize()
         assert_equals(square, factor * a @ a, 100)
         assert square.norm() == pytest.approx(factor * np.linalg.norm(a @ a))
+        kept.append(square.filter(0))
+    assert_equals(kept[0], a @ a, 100)
     assert held() is not None
     graph.destroy()
     smm.synchronize()

@@ -93,7 +93,10 @@ class Matrix(ABC):
     def filter(self, eps: float) -> Self:
         """Return the matrix without the blocks whose Frobenius norm is below eps."""
         with self._queue() as queue:
-            return self._with(filtered(queue, self._values, check_eps(eps)))
+            values = filtered(queue, self._values, check_eps(eps))
+            if values is self._values and values.data.is_replayed:  # It must not follow a replay.
+                values = combine(queue, values.pattern, values)
+            return self._with(values)
 
     @operation
     def __rmatmul__(self, other: Any) -> Any:

@@ -84,6 +84,8 @@ class MatmulPlan:
                 raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
         update = checked_update(A, B, alpha, beta, out)
         with A._queue(stream) as queue:
+            if queue.is_capturing and out is not None and not out._values.data.is_replayed:
+                _check_not_read(out, A, B, update.beta)
             result = update.apply(queue, a, b, _values_of(out), self._product)
         return returned(BlockMatrix(result), out)
 
@@ -100,6 +102,14 @@ def plan_matmul(A: BlockMatrix, B: BlockMatrix) -> MatmulPlan:
     _check_plannable(A)
     with A._queue() as queue:
         return MatmulPlan(Product(queue, a, b, keep=True), (A.device, A.dtype))
+
+
+def _check_not_read(out: BlockMatrix, A: BlockMatrix, B: BlockMatrix, beta: complex) -> None:
+    if beta != 0 or out is A or out is B:
+        raise SmmValueError(
+            "out gets new memory, so every replay of the graph would read its present values; "
+            "take the returned matrix instead, or build it inside the capture"
+        )
 
 
 def _check_plannable(A: Any) -> None:

@@ -45,6 +45,11 @@ class Product:
         *,
         keep: bool = False,
     ) -> None:
+        if queue.is_capturing:  # Before any cache is filled with work that has not run.
+            raise SmmValueError(
+                "a product must wait for its pattern, which the capture of a CUDA graph forbids; "
+                "make a plan beforehand"
+            )
         for name, factor in ("A", a.pattern), ("B", b.pattern):
             if factor.elements > MAX_FACTOR_ELEMENTS:
                 raise SmmValueError(

@@ -192,7 +192,9 @@ class DeterministicLaunch(_GpuLaunch):
         if not (launch := self._launches.get(order)):
             if len(self._launches) >= _MOST_STREAMS:
                 self._launches.clear()  # The queues hold those that are still running.
-            launch = self._launches.setdefault(order, self._new(queue))
+            launch = self._new(queue)
+            if not queue.is_capturing:
+                launch = self._launches.setdefault(order, launch)
         if beta != 1:
             beta = _fused_beta(queue, c, beta, self._runs)
         launch(queue, a=a, b=b, c=c, alpha=alpha, beta=beta)

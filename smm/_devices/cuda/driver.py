@@ -100,4 +100,8 @@ class Event:
         return self
 
     def time_since(self, start: Self) -> float:
-        return float(call(cu.cuEventElapsedTime, start._handle, self._handle))
+        """cuda-bindings 13 has only a form of this call that drivers before 12.8 lack."""
+        events, found = (ctypes.c_void_p(int(x._handle)) for x in (start, self)), ctypes.c_float()
+        if status := ctypes.CDLL("libcuda.so.1").cuEventElapsedTime(ctypes.byref(found), *events):
+            raise failure(cu.cuEventElapsedTime, cu.CUresult(status))
+        return found.value

@@ -106,7 +106,7 @@ class CudaQueue(GpuQueue):
         if self.is_capturing:
             raise SmmValueError(
                 "this call must wait for an array, which the capture of a CUDA graph forbids; "
-                "make a plan beforehand, or pass check=False"
+                "make a plan beforehand, pass check=False, or call it outside the capture"
             )
         with self.device.current():
             call(cu.cuMemcpyAsync, memory.ctypes.data, pointer, memory.nbytes, self._handle)
@@ -136,10 +136,14 @@ class ChainedQueue(CudaQueue):
     def __enter__(self) -> Self:
         super().__enter__()
         if self.is_capturing:
-            with self.device.current():
-                with self.device.streams.lock:
-                    end = self.device.streams.chain.end()
-                cu.cuEventSynchronize(end)
+            try:
+                with self.device.current():
+                    with self.device.streams.lock:
+                        end = self.device.streams.chain.end()
+                    call(cu.cuEventSynchronize, end)
+            except BaseException:
+                super().__exit__()
+                raise
         return self
 
     def __exit__(self, *failure: object) -> None:

@@ -94,10 +94,14 @@ class Streams:
 
     def hold_in_graph(self, stream: int, owners: object) -> None:
         """Keep objects alive as long as the graph that a stream is captured into, or its copies."""
-        status, _, _, graph, *_ = cu.cuStreamGetCaptureInfo(stream)
-        if status or not int(graph):
-            return  # The capture has failed, so it gives no graph.
         self._in_graphs.append((is_gone := ctypes.c_long(), owners))
+        try:
+            status, _, _, graph, *_ = cu.cuStreamGetCaptureInfo(stream)
+        except RuntimeError:  # cuda-bindings 13 on a driver before 12.3. They are held for good.
+            return
+        if status or not int(graph):
+            self._in_graphs.pop()  # The capture has failed, so it gives no graph.
+            return
         flags = cu.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
         held = call(cu.cuUserObjectCreate, ctypes.addressof(is_gone), _SET_FLAG, 1, flags)
         moved = cu.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
