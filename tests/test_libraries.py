@@ -64,6 +64,11 @@ def test_tensors_that_hide_something_get_the_remedy(torch):
             A @ wrong
 
 
+def test_a_stream_of_the_cpu_is_no_handle(torch):
+    with pytest.raises(TypeError, match="stream has type Stream"):
+        smm.pack(DENSE, (2, 2), stream=torch.cpu.Stream())
+
+
 def test_packing_answers_in_tensors_and_a_matrix_in_numpy(torch):
     x = torch.tensor(DENSE)
     tiles = smm.pack(x, (4, 4))
@@ -82,6 +87,9 @@ def test_jax_arrays_are_read_and_never_written():
         print(smm.multiply_stack(a, a, np.zeros((1, 2, 2), "f"), stack).sum())
         print(isinstance(tiles := smm.pack(a[0], (4, 4)), jax.Array), tiles.sum())
         print((smm.BlockMatrix.from_dense(a[0], [1, 1], device="cpu") @ a[0]).sum())
+        with jax.enable_x64():
+            wide = jnp.ones((2, 2), float)
+        assert smm.pack(wide, (2, 2)).dtype == np.float64
         for call in (
             lambda: smm.multiply_stack(a, a, a + 1, stack),
             lambda: jax.jit(lambda x: smm.pack(x, (4, 4)))(a[0]),

@@ -100,6 +100,6 @@ def capsule_of(array: Array, platform: str, ordinal: int) -> Any:
 
 def _refusal(name: str, error: Exception) -> SmmTypeError:
     return SmmTypeError(
-        f"{name} cannot be shared through DLPack ({error}); pass an array that lies whole on the "
-        "CPU or on one GPU, outside any tracing"
+        f"{name} cannot be shared through DLPack ({error}); pass an array of a dtype that NumPy "
+        "has, which lies whole on the CPU or on one GPU, outside any tracing"
     )

@@ -76,7 +76,8 @@ def in_library_of(like: Any, result: Any) -> Any:
     has_interface = is_device_array(like) and hasattr(like, "__cuda_array_interface__")
     if has_interface or not hasattr(like, "__array_namespace__"):
         return result
-    return like.__array_namespace__().from_dlpack(result)
+    taken = like.__array_namespace__().from_dlpack(result)
+    return taken if taken.dtype == like.dtype else result  # JAX may lower the precision.
 
 
 @functools.lru_cache(maxsize=64)
@@ -197,6 +198,6 @@ def _refusal(name: str, tensor: Any) -> SmmError:
         return SmmValueError(f"{name} requires a gradient, which smm has not; pass {name}.detach()")
     if tensor.layout is not sys.modules["torch"].strided:
         return SmmTypeError(f"{name} has the layout {tensor.layout}; pass {name}.to_dense()")
-    return SmmTypeError(
-        f"{name} has dtype {tensor.dtype}, or no memory of its own; pass a plain {name}.float()"
-    )
+    if tensor.dtype.itemsize < 4:
+        return SmmTypeError(f"{name} has dtype {tensor.dtype}; pass {name}.float()")
+    return SmmTypeError(f"{name} has no plain memory, as under vmap; pass an ordinary tensor")

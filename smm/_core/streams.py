@@ -1,7 +1,6 @@
 """Other libraries' streams, as the drivers' handles."""
 
 import functools
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -51,7 +50,7 @@ def _reader(kind: type) -> Callable[[Any], Any] | None:
     if any(base.__name__.endswith("Stream") for base in kind.__mro__):  # Arrays have a `ptr` too.
         for base in kind.__mro__:
             if name := _HANDLE_NAMES.get(base.__module__.partition(".")[0]):
-                return operator.attrgetter(name)
+                return functools.partial(_attribute, name)
     return _by_protocol if hasattr(kind, "__cuda_stream__") else None
 
 
@@ -60,6 +59,10 @@ def _of_any_torch_stream(stream: Any) -> Any:
         return DEFAULT_STREAM
     names = "stream_id", "device_index", "device_type"
     return sys.modules["torch"].cuda.Stream(**{x: getattr(stream, x) for x in names}).cuda_stream
+
+
+def _attribute(name: str, stream: Any) -> Any:
+    return getattr(stream, name, None)
 
 
 def _by_protocol(stream: Any) -> Any:
