@@ -302,6 +302,7 @@ def test_a_shared_array_outlives_its_consumers_work(driver, gpu):
     stream, copy = driver.new_stream(), np.zeros(4)
     tiles = smm.pack(gpu.upload(np.ones((2, 2))), (2, 2))
     tiles.__dlpack__(stream=stream)
+    smm.synchronize()
     driver.cuMemcpyAsync(copy.ctypes.data, pointer := tiles.pointer, 32, stream)
     del tiles
     with gpu.current():
