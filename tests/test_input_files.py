@@ -418,3 +418,17 @@ def test_any_text_gives_valid_triplets_or_an_error_that_names_the_file(read, hea
 
 def by_triplet(speeds):
     return {speed.triplet: speed.gflops for speed in speeds}
+
+
+def test_dbcsrs_parameters_serve_as_speeds(read, refusal):
+    text = """[
+        {"m": 4, "n": 5, "k": 6, "algorithm": "tiny", "perf": 123.456},
+        {"m": 7, "n": 7, "k": 7, "perf": 0.0, "source": "predicted"}
+    ]"""
+    settings = {"dtype": "float64", "schedule": "atomic"}
+    assert read(read_speeds, text, "utf-8-sig") == [((4, 5, 6), settings, 123.456)]
+    assert "item 2: perf is missing" in refusal(read_speeds, text.replace('"perf": 0.0,', ""))
+    twice = text.replace('7, "n": 7, "k": 7, "perf": 0.0', '4, "n": 5, "k": 6, "perf": 9')
+    assert "item 2: 4x5x6 has the speed 9.0 here and 123.456 in item 1" in refusal(
+        read_speeds, twice
+    )

@@ -1,5 +1,6 @@
 """Read triplet files, case files and files of speeds. docs/input-files.md gives the formats."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -47,8 +48,8 @@ class Speed(NamedTuple):
 def read_triplets(path: Path) -> list[Triplet]:
     """Return the triplets in a table or in DBCSR's JSON, once each, in the order of the file."""
     text = read_text(path)
-    if text.lstrip().startswith(("[", "{")):
-        triplets = _parse_json(path, text)
+    if _is_json(text):
+        triplets = _parse_json(path, text, triplet_from_cells)
     else:
         triplets = _parse_rows(path, read_rows(path, text), _triplet)
     return list(dict.fromkeys(triplets))
@@ -66,7 +67,7 @@ def read_cases(path: Path) -> list[CaseRow]:
 
 
 def read_speeds(path: Path) -> list[Speed]:
-    """Return the speeds in a table, once each. Rows with no speed are left out."""
+    """Return the speeds in a table or in DBCSR's JSON, once each. Empty ones are left out."""
     speeds: dict[object, tuple[Speed, int]] = {}
 
     def add(row: Row) -> None:
@@ -77,12 +78,23 @@ def read_speeds(path: Path) -> list[Speed]:
         first, line = speeds.setdefault((triplet, *speed.settings.items()), (speed, row.line))
         if first != speed:
             raise SmmValueError(
-                f"{triplet} has the speed {speed.gflops} here and {first.gflops} in line {line}; "
+                f"{triplet} has the speed {speed.gflops} here and {first.gflops} in {unit} {line}; "
                 "keep one of the two"
             )
 
-    rows = read_rows(path, read_text(path), required=("gflops",), optional=tuple(_SETTINGS))
-    _parse_rows(path, rows, add)
+    def add_item(item: dict[str, str]) -> None:
+        if not isinstance(perf := item.get("perf"), str):
+            raise SmmValueError("perf is missing or not a number; give the speed in GFLOP/s")
+        cells = {name: item[name] for name in "mnk"} | {"dtype": "float64", "schedule": "atomic"}
+        add(Row(next(numbers), cells | {"gflops": perf if perf.strip("0.") else ""}, "."))
+
+    text, numbers = read_text(path), itertools.count(1)
+    unit = "item" if _is_json(text) else "line"
+    if _is_json(text):
+        _parse_json(path, text, add_item)
+    else:
+        rows = read_rows(path, text, required=("gflops",), optional=tuple(_SETTINGS))
+        _parse_rows(path, rows, add)
     return [speed for speed, _ in speeds.values()]
 
 
@@ -134,7 +146,11 @@ def _case(row: Row) -> CaseRow:
     )
 
 
-def _parse_json(path: Path, text: str) -> list[Triplet]:
+def _is_json(text: str) -> bool:
+    return text.lstrip().startswith(("[", "{"))
+
+
+def _parse_json(path: Path, text: str, parse: Callable[[dict[str, str]], _Value]) -> list[_Value]:
     remedy = 'use a list of objects such as {"m": 23, "n": 23, "k": 23}'
     try:
         # Numbers stay text, to be checked as cells are.
@@ -149,13 +165,13 @@ def _parse_json(path: Path, text: str) -> list[Triplet]:
         raise SmmValueError(f"{path} has no triplets; {remedy}")
     if len(items) > MAX_TRIPLETS:
         raise SmmValueError(f"{path} has more than the limit of {MAX_TRIPLETS:,} items; split it")
-    triplets = []
+    values = []
     for number, item in enumerate(items, 1):
         try:
             for name in "mnk":
                 if not isinstance(item, dict) or not isinstance(item.get(name), str):
                     raise SmmValueError(f"{name} is missing or not a number; {remedy}")
-            triplets.append(triplet_from_cells(item))
+            values.append(parse(item))
         except SmmValueError as error:
             raise SmmValueError(f"{path}, item {number}: {error}") from None
-    return triplets
+    return values
