@@ -309,6 +309,13 @@ def test_a_failure_of_the_gpu_is_a_status(on_emulator, monkeypatch):
     assert call.process(7, 8) == NO_MEMORY
 
 
+def test_dbcsrs_user_is_told_once_of_a_failed_launch(on_emulator, monkeypatch, capfd):
+    call = DbcsrCall(on_emulator, (7, 9, 5), "float64", (1,))
+    monkeypatch.setattr(on_emulator, "launch_error", 98)
+    assert [call.process(7, 8) for _ in "12"] == [-1098] * 2
+    assert capfd.readouterr().err.count("status -1098 (the runtime's own words)") == 1
+
+
 @pytest.mark.parametrize("triplet", [(5, 13, 23), (32, 32, 32), (81, 9, 7)], ids=str)
 def test_kernels_are_launched_as_python_launches_them(on_emulator, monkeypatch, triplet):
     problem = dbcsr_problem(Triplet(*triplet), "float64")
