@@ -1,13 +1,15 @@
 """Batched small-matrix multiplication through generated GPU and CPU kernels."""
 
 from smm import dbcsr, distributed
+from smm._batches.bmm import bmm
 from smm._core.errors import CompileError, DeviceError, SmmError
 from smm._core.version import __version__
 from smm._devices.registry import synchronize
 from smm._layout.packing import pack, unpack
 from smm._matrix.matrix import BlockMatrix
 from smm._matrix.products import MatmulPlan, matmul, plan_matmul, vdot
-from smm._stacks.plans import PlanInfo, StackPlan, multiply_stack, plan_stack
+from smm._stacks.once import multiply_stack
+from smm._stacks.plans import PlanInfo, StackPlan, plan_stack
 from smm._stacks.sources import render
 
 __all__ = [
@@ -19,6 +21,7 @@ __all__ = [
     "SmmError",
     "StackPlan",
     "__version__",
+    "bmm",
     "dbcsr",
     "distributed",
     "matmul",

@@ -25,6 +25,7 @@ from smm._stacks.launch import bind_in_place
 from smm._stacks.problem import dbcsr_problem, make_triplet
 from smm._stacks.runs import checked_offsets
 from smm._stacks.selection.choice import recent_selector
+from smm._stacks.sorting import Limits, has_wrong_entry
 
 __all__ = ["process", "transpose"]
 
@@ -61,7 +62,8 @@ def process(
     device = device_for(None, out, left, right)
     extents = ("a", left.shape[0], m * k), ("b", right.shape[0], n * k), ("c", out.shape[0], m * n)
     checked = partial(checked_offsets, extents=extents)
-    entries = _on_device(device, "stack", stack, checked, check, stream)
+    limits = Limits(1, *(length - size + 1 for _, length, size in extents))
+    entries = _on_device(device, "stack", stack, checked, check, stream, limits)
     check_apart(out, entries)
 
     with device.queue(stream, out, left, right, entries) as queue:
@@ -114,8 +116,12 @@ def _on_device(
     checked: Callable[[Any], NDArray[np.int32]],
     check: Any,
     stream: Any,
+    limits: Limits | None = None,
 ) -> Array:
-    """Return offsets as int32 on the device. `checked` checks and copies host data."""
+    """Return offsets as int32 on the device. `checked` checks and copies host data.
+
+    A stack on the device comes to the host only if it breaks its `limits`, to have the fault named.
+    """
     check = check_switch("check", check)
     if device.is_host or not is_device_array(offsets):
         return device.upload(checked(on_host(name, offsets, stream)))
@@ -123,8 +129,10 @@ def _on_device(
     check_stack_form(name, found.shape, found.dtype, flat=name == "offsets")
     if found.dtype != np.int32:
         raise SmmTypeError(f"{name} has dtype {found.dtype}; on a GPU it must be int32")
-    if check:
-        checked(device.download(found, stream))
+    if check and found.nbytes:
+        with device.queue(stream, found) as queue:
+            if not limits or has_wrong_entry(queue, found, limits):
+                checked(queue.download(found))
     return found
 
 

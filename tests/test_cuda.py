@@ -488,3 +488,18 @@ def test_dropped_matrices_leak_nothing_that_pytorch_needs(cuda, torch):
     with cuda.matrix_queue() as queue:
         queue.zeros(free // 2, np.uint8)
     assert torch.cuda.mem_get_info()[0] > free - total // 6 - 2**27
+
+
+def test_a_batch_comes_back_in_its_library(library):
+    (send, fetch), a = library, np.arange(24.0).reshape(2, 3, 4)
+    product = smm.bmm(send(a), send(a.mT.copy()))
+    assert type(product) is type(send(a))
+    np.testing.assert_array_equal(fetch(product), a @ a.mT)
+
+
+@pytest.mark.parametrize("size", [3, 70])
+def test_a_batch_from_jax_comes_back_to_jax(jax, size):
+    a = jax.numpy.ones((5, size, size)) * 2
+    product = smm.bmm(a, a)
+    assert isinstance(product, jax.Array)
+    assert (product == 4 * size).all()

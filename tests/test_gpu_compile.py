@@ -11,6 +11,7 @@ import pytest
 from cases import compiler_or_skip, first_guess
 
 import smm
+from smm._batches.kernel import batch_kernel
 from smm._bench.inputs.files import read_triplets
 from smm._codegen.compilers import Nvcc, compile_file
 from smm._codegen.engines import usable_engines
@@ -18,6 +19,7 @@ from smm._codegen.rendering import render
 from smm._codegen.rtc import Nvrtc
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
+from smm._core.libraries import look_at
 from smm._devices.parallel import team_kernel
 from smm._spgemm.blockwise.kernels import Sizes, gpu_block_kernel
 from smm._spgemm.foresight import product_sources
@@ -28,6 +30,7 @@ from smm._stacks.kernels.naive import Naive
 from smm._stacks.kernels.staged import Staged
 from smm._stacks.problem import Triplet, dbcsr_problem, make_problem
 from smm._stacks.scaling import scaling_kernel
+from smm._stacks.sorting import sorting_sources
 from smm._stacks.sources import choose_offline
 
 TARGETS = [
@@ -104,6 +107,8 @@ def test_each_of_nvidias_compilers_takes_stacks_and_products(which):
     options = {"is_filtered": True, "finds_pattern": True}
     sources = [*map(render_kernel, sample_kernels(SM_90))][::4]
     sources += [*helper_sources(SM_90), team_kernel("sparse/order_rows", words=8)(SM_90)]
+    sources += sorting_sources(SM_90, look_at(np.zeros((1, 3), np.int64)), cuts=True)
+    sources += (batch_kernel(SM_90, A.dtype, x, "Nt", 2)[1] for x in (TRIPLET, Triplet(40, 40, 9)))
     for tiles in (None, tile_config(SM_90, A.dtype, A.pattern.columns)):
         sources += product_sources(SM_90, A.dtype, A.pattern, A.pattern, tiles, **options)
     binary = compiler.compile("\n".join(source.text for source in dict.fromkeys(sources)))

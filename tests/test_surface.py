@@ -25,9 +25,10 @@ NAMES = {
         __version__; dbcsr; distributed; SmmError; CompileError; DeviceError
         StackPlan; PlanInfo; BlockMatrix; MatmulPlan
         multiply_stack(a, b, c, stack, *, alpha=1, beta=1, op_a='N', op_b='N', \
-            deterministic=True, device=None, stream=None)
+            deterministic=True, check=True, device=None, stream=None)
         plan_stack(a, b, c, stack, *, op_a='N', op_b='N', deterministic=True, device=None, \
             stream=None)
+        bmm(a, b, *, out=None, alpha=1, beta=0, stream=None)
         pack(matrix, tile, *, transpose_inner=False, transpose_outer=False, stream=None)
         unpack(tiles, shape, *, transpose_inner=False, transpose_outer=False, stream=None)
         render(m, n, k, *, dtype='float64', op_a='N', op_b='N', deterministic=True, \

@@ -106,7 +106,7 @@ def check_stack_form(
 
 def as_integers(name: str, values: Any, empty: tuple[int, ...]) -> NDArray[Any]:
     """Return host data as an array; an empty list takes the shape `empty`."""
-    if np.ma.is_masked(values):
+    if type(values) is not np.ndarray and np.ma.is_masked(values):
         raise SmmValueError(f"{name} has masked values; remove or fill them")
     try:
         array = np.asarray(values)

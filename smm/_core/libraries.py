@@ -38,9 +38,10 @@ def operand(name: str, array: Any, *, output: bool = False) -> Array:
     """Describe an array that a kernel is to use in place, and refuse one that it cannot."""
     found = _reader(array.__class__)(name, array)
     if found.strides is not None:
+        remedy = "array to write to" if output else "copy (ascontiguousarray, or .contiguous())"
         raise SmmValueError(
             f"{name} has shape {found.shape} and byte strides {found.strides}, so it is not "
-            "C-contiguous; pass a contiguous copy (ascontiguousarray, or .contiguous())"
+            f"C-contiguous; pass a contiguous {remedy}"
         )
     alignment = found.dtype.itemsize if found.on_device else found.dtype.alignment
     if found.pointer % alignment and found.nbytes:
@@ -64,17 +65,18 @@ def note_written(array: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(array)
 
 
-def in_library_of(like: Any, result: Any) -> Any:
+def in_library_of(like: Any, result: Any, *, always: bool = False) -> Any:
     """Return a result that `Device.empty_like` made, once its work has been started.
 
-    Inputs that only DLPack lets in get it in their own library, if that can be told.
+    It goes into the library of `like`, if that can be told. Unless `always`, that leaves out those
+    with `__cuda_array_interface__`, for which the oldest functions return smm's own array.
     """
     if result.__class__ is like.__class__ or isinstance(like, np.ndarray):
         return result
     if is_from(type(like), "torch", "Tensor"):
         return result if like.is_cuda else sys.modules["torch"].from_numpy(result)
     has_interface = is_device_array(like) and hasattr(like, "__cuda_array_interface__")
-    if has_interface or not hasattr(like, "__array_namespace__"):
+    if (has_interface and not always) or not hasattr(like, "__array_namespace__"):
         return result
     taken = like.__array_namespace__().from_dlpack(result)
     return taken if taken.dtype == like.dtype else result  # JAX may lower the precision.

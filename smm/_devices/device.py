@@ -83,6 +83,10 @@ class Queue(ABC):
         """Return an array for work in this queue's order, which lets memory be reused at once."""
         return self.device.empty(shape, dtype)
 
+    def scratch(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Do the same more cheaply, for an array that is of no use once the queue is closed."""
+        return self.empty(shape, dtype)
+
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         self.clear(array := self.empty(shape, dtype))
         return array

@@ -13,7 +13,7 @@ from smm._core.integers import starts_of
 from smm._stacks.kernels.family import Kernel
 from smm._stacks.kernels.gpu import WarpTileConfig
 from smm._stacks.problem import Problem
-from smm._stacks.runs import Indices, Runs
+from smm._stacks.runs import Indices, Runs, count_distinct
 
 _SIGN_BIT = np.int32(-(2**31))
 
@@ -31,7 +31,7 @@ def may_pay(kernel: Kernel, runs: Runs, cache_bytes: int) -> bool:
         >= max(fitted.least_hinted_bytes, problem.flops / fitted.most_hinted_intensity)
     ):
         return False
-    a_blocks, b_blocks = (_count_distinct(runs.entries[:, column]) for column in (0, 1))
+    a_blocks, b_blocks = (count_distinct(runs.entries[:, column]) for column in (0, 1))
     elements = a_blocks * a_size + b_blocks * b_size + len(runs) * c_size
     return elements * problem.itemsize > fitted.fitting_share * cache_bytes > 0
 
@@ -67,10 +67,6 @@ def with_marks(entries: Indices, order: Indices, problem: Problem, kept_bytes: f
     for column, waits in enumerate((a_waits, b_waits)):
         marked[:, column] |= (waits >= horizon) * _SIGN_BIT
     return marked
-
-
-def _count_distinct(blocks: Indices) -> int:
-    return 1 + int(np.count_nonzero(np.diff(np.sort(blocks))))
 
 
 def _waits(blocks: Indices, order: Indices) -> Indices:

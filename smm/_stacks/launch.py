@@ -1,5 +1,6 @@
 """A stack kernel, bound to its stack: how that is split into tasks, on each kind of device."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
@@ -16,7 +17,7 @@ from smm._devices.cpu import LongLaunch, claiming
 from smm._devices.device import Device, Launch, Queue
 from smm._stacks import hints
 from smm._stacks.kernels.cpu import CpuConfig
-from smm._stacks.kernels.family import Kernel, render_kernel
+from smm._stacks.kernels.family import Kernel, Parameters, render_kernel
 from smm._stacks.kernels.gpu import GpuConfig, GpuParameters, WarpTileConfig
 from smm._stacks.runs import Indices, Runs, longest_first
 from smm._stacks.scaling import scale
@@ -43,11 +44,22 @@ class StackLaunch(ABC):
 
 def variant_for(device: Device, kernel: Kernel, runs: Runs, *, once: bool = False) -> Kernel:
     """Adjust a kernel to a stack that is not empty, and runs many times or only `once`."""
-    parameters = kernel.parameters.for_runs(len(runs.entries) / len(runs))
-    if parameters is not kernel.parameters:
-        kernel = Kernel.if_fit(kernel.problem, kernel.target, parameters) or kernel
+    kernel = for_runs(kernel, len(runs.entries) / len(runs))
     is_hinted = not once and hints.may_pay(kernel, runs, device.cache_bytes)
     return replace(kernel, hinted=True) if is_hinted else kernel
+
+
+def for_runs(kernel: Kernel, mean_length: float, *, padded: bool = False) -> Kernel:
+    """Return the kernel for runs of a mean length. Equal kernels are mostly the same object."""
+    parameters = kernel.parameters.for_runs(mean_length)
+    is_same = parameters is kernel.parameters and not padded
+    return kernel if is_same else _variant(kernel, parameters, padded)
+
+
+@functools.lru_cache(maxsize=4096)
+def _variant(kernel: Kernel, parameters: Parameters, padded: bool) -> Kernel:
+    fitting = Kernel.if_fit(kernel.problem, kernel.target, parameters) or kernel
+    return replace(fitting, padded=padded)
 
 
 def bind(device: Device, kernel: Kernel, runs: Runs) -> StackLaunch:
@@ -66,7 +78,7 @@ def bind_in_place(device: Device, kernel: Kernel, entries: Array) -> StackLaunch
     return AtomicLaunch(device, kernel, entries)
 
 
-def _fused_beta(queue: Queue, c: Array, beta: complex, runs: int) -> complex:
+def _fused_beta(queue: Queue, c: Array, beta: complex, runs: int | None) -> complex:
     """Return the beta for a kernel that scales the block of each run. That may not be all of c."""
     if beta != 1 and runs != c.shape[0]:
         scale(queue, c, beta)
@@ -125,7 +137,7 @@ class _GpuLaunch(StackLaunch):
         assert isinstance(parameters, GpuParameters)
         self._device, self._kernel, self._config = device, kernel, config
         self._program = device.load(render_kernel(kernel))
-        self._task_entries = parameters.task_entries(config, entries, device.multiprocessors)
+        self.task_entries = parameters.task_entries(config, entries, device.multiprocessors)
 
     def _grid(self, tasks: int) -> int:
         grid = self._config.thread_blocks(tasks)
@@ -149,7 +161,7 @@ class AtomicLaunch(_GpuLaunch):
         count = entries.shape[0]
         super().__init__(device, kernel, count)
         blocks = device.resident_blocks(self._program)
-        chunk = self._config.fill_waves(count, self._task_entries, blocks, device.target)
+        chunk = self._config.fill_waves(count, self.task_entries, blocks, device.target)
         if isinstance(entries, np.ndarray):
             if kernel.hinted:
                 first = np.arange(0, count, chunk, dtype=np.int32)
@@ -173,7 +185,7 @@ class DeterministicLaunch(_GpuLaunch):
     def __init__(self, device: Device, kernel: Kernel, runs: Runs) -> None:
         super().__init__(device, kernel, len(runs.entries))
         assert isinstance(self._config, WarpTileConfig)
-        segments, entries = longest_first(runs.segments(self._task_entries)), runs.entries
+        segments, entries = longest_first(runs.segments(self.task_entries)), runs.entries
         table, self._runs = segments.table, len(runs)
         if kernel.hinted:
             entries = self._marked(entries, table[:, 0], table[:, 1])
@@ -207,3 +219,33 @@ class DeterministicLaunch(_GpuLaunch):
             queue.clear(tickets := self._device.empty(self._slots, np.uint32))
             queue.hold(tickets)
         return self._bind(partials=partials, tickets=tickets)
+
+
+class PassingLaunch(_GpuLaunch):
+    """The same for a stack that the device has cut. It lives in one queue's scratch memory."""
+
+    def bind(
+        self,
+        queue: Queue,
+        entries: Array,
+        segments: Array,
+        tasks: int,
+        slots: int,
+        runs: int | None,
+    ) -> None:
+        """The tasks and slots may be upper bounds, if segments of zeros fill the table."""
+        config, tickets, partials = self._config, None, None
+        assert isinstance(config, WarpTileConfig)
+        if slots := slots * config.warp_tiles:
+            partials = queue.scratch(slots * config.tile.accumulators * config.warp, config.summed)
+            queue.clear(tickets := queue.scratch(slots, np.uint32))
+        self._runs, self._launch = runs, Launch(
+            self._program, self._grid(tasks), tasks=tasks, entries=entries, segments=segments,
+            partials=partials, tickets=tickets,
+        )  # fmt: skip
+
+    def __call__(
+        self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
+    ) -> None:
+        beta = _fused_beta(queue, c, beta, self._runs)
+        self._launch(queue, a=a, b=b, c=c, alpha=alpha, beta=beta)

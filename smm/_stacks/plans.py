@@ -1,27 +1,31 @@
 """Stack products: planning them, and running a plan."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from smm._core.arrays import Array, check_apart, common_dtype
-from smm._core.checks import check_factor, check_stack_form
+from smm._core.checks import check_factor, check_stack_form, check_switch
 from smm._core.errors import CompileError, SmmError, SmmTypeError, SmmValueError, host_memory
 from smm._core.libraries import is_device_array, look_at, note_written, operand
 from smm._core.limits import MAX_INDEX
 from smm._core.log import warn_once
-from smm._devices.device import Device
+from smm._devices.device import Device, Queue
 from smm._devices.registry import default_device, device_for, on_host
 from smm._stacks.kernels.catalogue import to_settings
-from smm._stacks.launch import bind, variant_for
+from smm._stacks.launch import StackLaunch, bind, variant_for
 from smm._stacks.problem import Problem, check_op, make_problem
 from smm._stacks.runs import Runs, checked_entries
 from smm._stacks.scaling import scale
-from smm._stacks.selection.choice import Choice, choose_kernel
+from smm._stacks.selection.choice import Choice, recent_selector, selector
 
 Output = TypeVar("Output")
+
+_known_problem = functools.lru_cache(maxsize=4096)(make_problem)
 
 
 @dataclass(frozen=True)
@@ -59,12 +63,12 @@ class StackPlan:
         if len(runs):
             kernel = variant_for(device, kernel, runs, once=once)
             self._launch = bind(device, kernel, runs)
-        self._info = PlanInfo(device.name, choice.source, to_settings(kernel.parameters))
+        self._source, self._parameters = choice.source, kernel.parameters
 
     @property
     def info(self) -> PlanInfo:
         """The device, the kernel's parameters, and whether they were tuned or predicted."""
-        return self._info
+        return PlanInfo(self._device.name, self._source, to_settings(self._parameters))
 
     def __repr__(self) -> str:
         a, b, c = self._shapes
@@ -104,10 +108,7 @@ class StackPlan:
         self, a: Array, b: Array, c: Array, alpha: complex, beta: complex, stream: Any
     ) -> None:
         with self._device.queue(stream, c, a, b) as queue:
-            if self._launch and alpha != 0:  # As in BLAS, a and b are not read when alpha is 0.
-                self._launch(queue, a, b, c, alpha, beta)
-            elif beta != 1:
-                scale(queue, c, beta)
+            run(queue, self._launch, a, b, c, alpha, beta)
 
     def _run_from_host(
         self, a: Array, b: Array, c: Array, alpha: complex, beta: complex, stream: Any
@@ -151,57 +152,45 @@ def plan_stack(
     The arguments are those of `multiply_stack`. The values of a, b and c are not read, and
     `stream` only says where a stack on the GPU may still be being written.
     """
-    return _plan(a, b, c, stack, op_a, op_b, deterministic, device, stream, once=False)
+    with host_memory():
+        arrays, problem = checked_arrays(a, b, c, op_a, op_b, deterministic)
+        return new_plan(arrays, problem, stack, device, stream, once=False)
 
 
-def multiply_stack(
-    a: Any,
-    b: Any,
-    c: Output,
-    stack: ArrayLike,
-    *,
-    alpha: complex = 1,
-    beta: complex = 1,
-    op_a: str = "N",
-    op_b: str = "N",
-    deterministic: bool = True,
-    device: str | None = None,
-    stream: Any = None,
-) -> Output:
-    """Scale c by beta, then do `c[ic] += alpha * a[ia] @ b[ib]` for each entry; return c.
-
-    Args:
-        a, b, c: Blocks, of shapes (na, m, k), (nb, k, n) and (nc, m, n): C-contiguous arrays of
-            one dtype, from NumPy or any library with DLPack, used in place.
-        stack: Zero-based entries (ia, ib, ic), in any order, on the host or on a GPU.
-        alpha, beta: Factors. With alpha 0, a and b are not read; with beta 0, c is not.
-        op_a, op_b: "N", "T" to transpose that operand's blocks, or "C" to conjugate them too.
-        deterministic: False allows atomic adds, whose rounding varies from run to run.
-        device: "cpu", "cuda", "hip" or a numbered GPU such as "cuda:1". By default the work runs
-            where the arrays are.
-        stream: A GPU stream or its handle. By default, the one that the arrays are on.
-    """
-    plan = _plan(a, b, c, stack, op_a, op_b, deterministic, device, stream, once=True)
-    return plan(a, b, c, alpha=alpha, beta=beta, stream=stream)
+def run(
+    queue: Queue, launch: StackLaunch | None, a: Array, b: Array, c: Array, alpha: complex,
+    beta: complex,
+) -> None:  # fmt: skip
+    """Start a product. An empty stack has no launch."""
+    if launch and alpha != 0:  # As in BLAS, a and b are not read when alpha is 0.
+        launch(queue, a, b, c, alpha, beta)
+    elif beta != 1:
+        scale(queue, c, beta)
 
 
-@host_memory()
-def _plan(
-    a: Any, b: Any, c: Any, stack: Any, op_a: Any, op_b: Any, deterministic: Any, device: Any,
-    stream: Any, *, once: bool,
-) -> StackPlan:  # fmt: skip
-    left, right, out = operand("a", a), operand("b", b), operand("c", c, output=True)
+def checked_arrays(
+    a: Any, b: Any, c: Any, op_a: Any, op_b: Any, deterministic: Any
+) -> tuple[tuple[Array, Array, Array], Problem]:
+    left, right, out = arrays = operand("a", a), operand("b", b), operand("c", c, output=True)
     check_apart(out, left, right)
-    problem = _problem_of(left, right, out, op_a, op_b, deterministic)
+    return arrays, _problem_of(left, right, out, op_a, op_b, deterministic)
+
+
+def new_plan(
+    arrays: Sequence[Array], problem: Problem, stack: Any, device: Any, stream: Any, *, once: bool
+) -> StackPlan:
+    left, right, out = arrays
     home = device_for(device, out, left, right)
-    if is_device_array(stack):
-        found = look_at(stack, "stack")
-        check_stack_form("stack", found.shape, found.dtype)
+    if type(stack) is not np.ndarray:
+        if is_device_array(stack):
+            found = look_at(stack, "stack")
+            check_stack_form("stack", found.shape, found.dtype)
+        stack = on_host("stack", stack, stream)
     counts = left.shape[0], right.shape[0], out.shape[0]
-    runs = Runs(checked_entries(on_host("stack", stack, stream), counts))
+    runs = Runs(checked_entries(stack, counts))
 
     def plan_on(home: Device) -> StackPlan:
-        choice = choose_kernel(problem, home.target, home.model)
+        choice = (recent_selector if once else selector)(home.target, home.model).choose(problem)
         return StackPlan(home, choice, runs, counts, once=once)
 
     try:
@@ -237,4 +226,5 @@ def _problem_of(a: Array, b: Array, c: Array, op_a: Any, op_b: Any, deterministi
             f"c has shape {c.shape}, but a and b give blocks of {m} x {n}; it must be "
             f"({c.shape[0]}, {m}, {n})"
         )
-    return make_problem((m, n, k), common_dtype(a, b, c), op_a, op_b, deterministic)
+    is_fixed = check_switch("deterministic", deterministic)
+    return _known_problem((m, n, k), common_dtype(a, b, c), op_a, op_b, is_fixed)

@@ -8,6 +8,7 @@ import numpy as np
 
 from smm._core.checks import check_dimension, check_dtype, check_switch
 from smm._core.errors import SmmValueError
+from smm._core.memo import remembered
 
 OPS = ("N", "T", "C")
 SCHEDULES = ("deterministic", "atomic")
@@ -41,7 +42,7 @@ class Problem:
     def schedule(self) -> str:
         return "deterministic" if self.deterministic else "atomic"
 
-    @property
+    @remembered
     def numpy_dtype(self) -> np.dtype[Any]:
         return np.dtype(self.dtype)
 
@@ -57,7 +58,7 @@ class Problem:
     def is_double(self) -> bool:
         return self.dtype in ("float64", "complex128")
 
-    @property
+    @remembered
     def block_shapes(self) -> tuple[tuple[int, int], tuple[int, int], tuple[int, int]]:
         """The shapes of a block of a, b and c as they are stored."""
         m, n, k = self.triplet
@@ -75,8 +76,8 @@ class Problem:
 
     def array_shapes(self, block_counts: Sequence[int]) -> tuple[tuple[int, int, int], ...]:
         """Return the shapes of a, b and c when they hold so many blocks."""
-        pairs = zip(block_counts, self.block_shapes, strict=True)
-        return tuple((count, *shape) for count, shape in pairs)
+        (na, nb, nc), (a, b, c) = block_counts, self.block_shapes
+        return (na, *a), (nb, *b), (nc, *c)
 
     @property
     def users_triplet(self) -> Triplet:
@@ -96,7 +97,7 @@ class Problem:
             "layout": "dbcsr" if self.dbcsr else "native",
         }
 
-    @property
+    @remembered
     def flops(self) -> int:
         """Floating-point operations in one entry."""
         m, n, k = self.triplet

@@ -17,12 +17,16 @@ SEGMENT_FIELDS = ("first", "end", "c", "slot", "part", "parts")
 """The columns of `Segments.table`, as `struct Segment` in the templates has them."""
 
 _BALANCED_WINDOW = 8192
+_SHORT = 1000
 
 
 def checked_entries(stack: Any, block_counts: Sequence[int]) -> Indices:
     """Return a checked int32 copy of a host stack of zero-based block indices."""
     entries = as_integers("stack", stack, (0, 3))
     check_stack_form("stack", entries.shape, entries.dtype)
+    # For a short stack, one test is quicker than six. A negative index becomes a huge one.
+    if len(entries) < _SHORT and not np.count_nonzero(entries.astype(np.uint64) >= block_counts):
+        return entries.astype(np.int32, order="C")
     for column, (name, count) in enumerate(zip("abc", block_counts, strict=True)):
         place = f"stack[{{}}, {column}]"
         check_range(place, entries[:, column], 0, count - 1, f"{name} has {count} blocks")
@@ -57,15 +61,16 @@ class Runs:
 
     def __init__(self, entries: Indices) -> None:
         blocks = entries[:, 2]
-        if np.any(blocks[1:] < blocks[:-1]):
+        if np.count_nonzero(blocks[1:] < blocks[:-1]):
             # One sort of distinct keys is stable too, and much faster than a stable argsort.
             keys = blocks.astype(np.int64) << 32 | np.arange(len(blocks))
             keys.sort()
             entries = entries.take(keys & 0xFFFFFFFF, axis=0)
         self.entries = entries
-        starts = np.ones(len(entries) + 1, bool)
+        starts = np.empty(len(entries) + 1, bool)
+        starts[0] = starts[-1] = True
         np.not_equal(entries[1:, 2], entries[:-1, 2], out=starts[1:-1])
-        self.bounds = np.flatnonzero(starts)
+        (self.bounds,) = starts.nonzero()
         """Run i is the entries from `bounds[i]` to `bounds[i + 1]`."""
 
     def __len__(self) -> int:
@@ -73,7 +78,17 @@ class Runs:
 
     def segments(self, length: int) -> Segments:
         """Split each run into equal parts of at most `length` entries."""
-        sizes = np.diff(self.bounds)
+        first, end = self.bounds[:-1], self.bounds[1:]
+        if len(self.entries) <= length or (end - first).max() <= length:
+            table = np.zeros((len(first), len(SEGMENT_FIELDS)), np.int32)
+            table[:, 0], table[:, 1], table[:, 2], table[:, 5] = (
+                first,
+                end,
+                self.entries[first, 2],
+                1,
+            )
+            return Segments(table, 0)
+        sizes = end - first
         parts = -(-sizes // length)
         slots = np.where(parts > 1, parts, 0)
         run = np.repeat(np.arange(len(sizes)), parts)
@@ -100,3 +115,7 @@ def longest_first(segments: Segments) -> Segments:
     window = np.where(table[:, 5] > 2, -1, np.arange(len(table)) // _BALANCED_WINDOW)
     order = np.argsort((window << 32) - (table[:, 1] - table[:, 0]), kind="stable")
     return Segments(table.take(order, axis=0), segments.slots)
+
+
+def count_distinct(blocks: Indices) -> int:
+    return 1 + int(np.count_nonzero(np.diff(np.sort(blocks))))

@@ -65,6 +65,10 @@ Element* settled(Element* pointer) {
 
 void sync_team();
 inline void set_bits(unsigned* word, unsigned bits) { *word |= bits; }
+template <class Word>
+Word fetch_add(Word* word, Word x) {
+  return (*word += x) - x;
+}
 inline int count_bits(unsigned x) {
   int count = 0;
   for (; x; x &= x - 1) ++count;

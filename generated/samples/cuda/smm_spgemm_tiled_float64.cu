@@ -45,6 +45,8 @@ __device__ __forceinline__ void sync_team() {
   __syncwarp();
 }
 __device__ __forceinline__ void set_bits(unsigned* word, unsigned bits) { atomicOr(word, bits); }
+template <class Word>
+__device__ __forceinline__ Word fetch_add(Word* word, Word x) { return atomicAdd(word, x); }
 __device__ __forceinline__ int count_bits(unsigned x) { return __popc(x); }
 __device__ __forceinline__ double square_root(double x) { return sqrt(x); }
 

@@ -30,52 +30,52 @@ class Pool:
         self.live: dict[int, int] = {}
         """The bytes at each pointer that has not been dropped."""
         self.dropped: deque[int] = deque()
-        self._handle = None
+        self.handle = None
         if is_pooled:
             properties = cu.CUmemPoolProps()
             properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
             properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
             properties.location.id = context.ordinal
-            self._handle = call(cu.cuMemPoolCreate, properties)
+            self.handle = call(cu.cuMemPoolCreate, properties)
             # The driver's own threshold counts live memory too, so `trim` keeps the limit.
             self._set("RELEASE_THRESHOLD", cu.cuuint64_t(2**64 - 1))
             self._set("REUSE_ALLOW_INTERNAL_DEPENDENCIES", 0)  # An upload never waits for a kernel.
 
     def allocate(self, nbytes: int, stream: int) -> int:
-        if self._handle is None:
+        if self.handle is None:
             pointer = int(call(cu.cuMemAlloc, nbytes))
         else:
-            pointer = int(call(cu.cuMemAllocFromPoolAsync, nbytes, self._handle, stream))
+            pointer = int(call(cu.cuMemAllocFromPoolAsync, nbytes, self.handle, stream))
         self.live[pointer] = nbytes
         return pointer
 
     def free_dropped(self, stream: int, count: int) -> None:
         """Free the earliest dropped buffers, behind a stream's work."""
         for _ in range(count):
-            if self._handle is None:
+            if self.handle is None:
                 call(cu.cuStreamSynchronize, stream)
                 call(cu.cuMemFree, self.dropped.popleft())
             else:
                 call(cu.cuMemFreeAsync, self.dropped.popleft(), stream)
 
     def idle_bytes(self) -> int:
-        if self._handle is None:
+        if self.handle is None:
             return sys.maxsize * bool(self.dropped)
         reserved = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
-        return int(call(cu.cuMemPoolGetAttribute, self._handle, reserved)) - self._live_bytes()
+        return int(call(cu.cuMemPoolGetAttribute, self.handle, reserved)) - self._live_bytes()
 
     def trim(self, most_idle: int) -> None:
-        if self._handle is not None:
+        if self.handle is not None:
             # The driver rounds what it keeps up to its own chunks.
             keep = self._live_bytes() + max(most_idle - _DROPPED_BETWEEN_CHECKS, 0)
-            call(cu.cuMemPoolTrimTo, self._handle, keep)
+            call(cu.cuMemPoolTrimTo, self.handle, keep)
 
     def _live_bytes(self) -> int:
         return sum(list(self.live.values()))
 
     def _set(self, name: str, value: object) -> None:
         attribute = getattr(cu.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}")
-        call(cu.cuMemPoolSetAttribute, self._handle, attribute, value)
+        call(cu.cuMemPoolSetAttribute, self.handle, attribute, value)
 
 
 class Memory:
@@ -138,6 +138,14 @@ class Memory:
                     self._streams.chain.added(stream)
 
         return self._insist(self._chained, attempt, nbytes)
+
+    def borrow(self, nbytes: int, stream: int) -> int | None:
+        """Return memory that the caller frees on the same stream, if it is little and at hand."""
+        if self._chained.handle is None or nbytes > _DROPPED_BETWEEN_CHECKS:
+            return None
+        with self._streams.context.current():
+            status, found = cu.cuMemAllocFromPoolAsync(max(nbytes, 1), self._chained.handle, stream)
+        return None if status else int(found)
 
     def settle(self) -> None:
         """Do as `give_back` if much has been dropped since, or any memory that is not pooled."""

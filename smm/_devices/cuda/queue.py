@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import DTypeLike, NDArray
 
@@ -24,6 +26,7 @@ class CudaQueue(GpuQueue):
 
     device: "CudaDevice"
     _must_hold = False
+    _scratch: tuple[int, ...] = ()
     _producers: tuple[int, ...] = ()
     """The other streams that the arrays announce."""
 
@@ -72,6 +75,8 @@ class CudaQueue(GpuQueue):
 
     def __exit__(self, *failure: object) -> None:
         try:
+            for pointer in self._scratch:
+                call(cu.cuMemFreeAsync, pointer, self._handle)
             if self._must_hold:
                 self._hold_all()
         finally:
@@ -94,6 +99,15 @@ class CudaQueue(GpuQueue):
         self.hold(array := self.device.empty(shape, dtype))
         array.is_replayed = self.is_capturing
         return array
+
+    def scratch(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        return new_array(self._borrow, shape, dtype)
+
+    def _borrow(self, nbytes: int) -> Any:
+        if self.is_capturing or not (pointer := self.device.memory.borrow(nbytes, self._handle)):
+            return self.empty(nbytes, np.uint8).owner
+        self._scratch += (pointer,)
+        return SimpleNamespace(pointer=pointer)
 
     def clear(self, array: Array) -> None:
         call(cu.cuMemsetD8Async, array.pointer, 0, array.nbytes, self._handle)
@@ -118,9 +132,7 @@ class CudaQueue(GpuQueue):
             if self.is_capturing:  # The arrays are the user's to keep.
                 streams.hold_in_graph(self._handle, self._owners)
                 return
-            for each in self._arrays:
-                self._owners.append(each.owner)
-            done = streams.hold(self._handle, self.order, self._owners)
+            done = streams.hold(self._handle, self.order, (self._owners, self._arrays))
             if self._given is None:
                 # The user chose none of these streams, so each of them may go on to use the arrays.
                 for producer in self._producers:

@@ -19,8 +19,8 @@ _PER_THREAD_STREAM = 2
 # of the C library writes a number that is not zero to the address that it is given.
 _SET_FLAG = ctypes.cast(ctypes.CDLL(None).time, ctypes.c_void_p).value
 
-_Batch = tuple[Any, dict[int, object]]
-"""An event, and what must live until it has happened, by its id."""
+_Batch = tuple[Any, list[object]]
+"""An event, and what must live until it has happened."""
 
 
 class Chain:
@@ -79,15 +79,14 @@ class Streams:
         if status := cu.cuEventRecord(link, earlier)[0] or cu.cuStreamWaitEvent(later, link, 0)[0]:
             raise failure(cu.cuStreamWaitEvent, status)
 
-    def hold(self, stream: int, identity: Hashable, owners: list[object]) -> Any:
+    def hold(self, stream: int, identity: Hashable, owners: object) -> Any:
         """Keep objects alive until a stream has done what it has now; return the event for that."""
         if not (batch := self._open.get(identity)):
             event = self._spare_events.pop() if self._spare_events else new_event()
-            batch = self._open[identity] = event, {}
+            batch = self._open[identity] = event, []
             self.next_release = min(self.next_release, time.monotonic() + _RELEASE_SECONDS)
         event, held = batch
-        for owner in owners:
-            held[id(owner)] = owner
+        held.append(owners)
         if status := cu.cuEventRecord(event, stream)[0]:
             raise failure(cu.cuEventRecord, status)
         return event

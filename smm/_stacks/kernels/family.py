@@ -12,6 +12,7 @@ from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.checks import BLAS_LETTERS
 from smm._core.errors import UnfitError
+from smm._core.memo import remembered
 from smm._stacks.problem import Problem
 
 
@@ -90,6 +91,8 @@ class Kernel:
     parameters: Parameters
     hinted: bool = False
     """Whether entries mark the blocks that the cache need not keep. See `_stacks/hints.py`."""
+    padded: bool = False
+    """Whether segments of zeros may fill up the table."""
     config: KernelConfig = dataclasses.field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -111,6 +114,13 @@ class Kernel:
                     parameters = dataclasses.replace(self.parameters, **{name: step})
                     yield dataclasses.replace(self, parameters=parameters)
 
+    @remembered
+    def source(self) -> Source:
+        family = self.parameters.family
+        return _render_kernel(
+            family, self.problem, self.target, self.config, self.hinted, self.padded
+        )
+
     @property
     def behaviour(self) -> tuple[KernelConfig, tuple[int, ...]]:
         """Equal for two kernels of one problem exactly when they run alike."""
@@ -120,8 +130,7 @@ class Kernel:
 
 def render_kernel(kernel: Kernel) -> Source:
     """Render a stack kernel."""
-    family = kernel.parameters.family
-    return _render_kernel(family, kernel.problem, kernel.target, kernel.config, kernel.hinted)
+    return kernel.source
 
 
 def kernel_stem(problem: Problem) -> str:
@@ -134,10 +143,14 @@ def kernel_stem(problem: Problem) -> str:
 
 @functools.lru_cache(maxsize=2048)
 def _render_kernel(
-    family: str, problem: Problem, target: Target, config: KernelConfig, hinted: bool
+    family: str, problem: Problem, target: Target, config: KernelConfig, hinted: bool, padded: bool
 ) -> Source:
-    name = f"{kernel_stem(problem)}_{family}_{digest(config)}" + "_hinted" * hinted
+    name = (
+        f"{kernel_stem(problem)}_{family}_{digest(config)}"
+        + "_hinted" * hinted
+        + "_padded" * padded
+    )
     return render(
         f"stacks/{family}", name, target, dtype=problem.dtype, problem=problem, config=config,
-        hinted=hinted, **config.rendering,
+        hinted=hinted, padded=padded, **config.rendering,
     )  # fmt: skip

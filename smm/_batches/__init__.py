@@ -1,0 +1,1 @@
+"""Plain batches of matrices, as `numpy.matmul` takes them."""

@@ -1,0 +1,150 @@
+"""The product of a stack that is used once. On a GPU, the stack never visits the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from smm._core.arrays import DEFAULT_STREAM, Array
+from smm._core.checks import check_factor, check_stack_form, check_switch
+from smm._core.errors import SmmValueError, host_memory
+from smm._core.libraries import is_device_array, look_at, note_written
+from smm._devices.device import Device, Queue
+from smm._devices.registry import device_for, on_host
+from smm._stacks import sorting
+from smm._stacks.kernels.family import Kernel, render_kernel
+from smm._stacks.launch import AtomicLaunch, PassingLaunch, StackLaunch, for_runs
+from smm._stacks.plans import Output, checked_arrays, new_plan, run
+from smm._stacks.problem import Problem
+from smm._stacks.runs import checked_entries, count_distinct
+from smm._stacks.selection.choice import recent_selector
+
+_ON_DEFAULT_STREAM = Array(None, 0, (0,), np.dtype(np.uint8), 0, stream=DEFAULT_STREAM)
+
+
+def multiply_stack(
+    a: Any,
+    b: Any,
+    c: Output,
+    stack: ArrayLike,
+    *,
+    alpha: complex = 1,
+    beta: complex = 1,
+    op_a: str = "N",
+    op_b: str = "N",
+    deterministic: bool = True,
+    check: bool = True,
+    device: str | None = None,
+    stream: Any = None,
+) -> Output:
+    """Scale c by beta, then do `c[ic] += alpha * a[ia] @ b[ib]` for each entry; return c.
+
+    Args:
+        a, b, c: Blocks, of shapes (na, m, k), (nb, k, n) and (nc, m, n): C-contiguous arrays of
+            one dtype, from NumPy or any library with DLPack, used in place.
+        stack: Zero-based entries (ia, ib, ic), in any order, on the host or on a GPU.
+        alpha, beta: Factors. With alpha 0, a and b are not read; with beta 0, c is not.
+        op_a, op_b: "N", "T" to transpose that operand's blocks, or "C" to conjugate them too.
+        deterministic: False allows atomic adds, whose rounding varies from run to run.
+        check: Whether to wait for a stack that is on the arrays' GPU, and check its indices. Any
+            other is always checked.
+        device: "cpu", "cuda", "hip" or a numbered GPU such as "cuda:1". By default the work runs
+            where the arrays are.
+        stream: A GPU stream or its handle. By default, the one that the arrays are on.
+    """
+    arrays, problem = checked_arrays(a, b, c, op_a, op_b, deterministic)
+    dtype, check = problem.numpy_dtype, check_switch("check", check)
+    alpha, beta = check_factor("alpha", alpha, dtype), check_factor("beta", beta, dtype)
+    with host_memory():
+        multiply_once(arrays, problem, stack, alpha, beta, check, device, stream)
+    note_written(c)
+    return c
+
+
+def multiply_once(
+    arrays: Sequence[Array], problem: Problem, stack: Any, alpha: complex, beta: complex,
+    check: bool, device: Any, stream: Any,
+) -> None:  # fmt: skip
+    """Do as `multiply_stack`, given checked arrays and factors."""
+    a, b, c = arrays
+    if not c.on_device:
+        plan = new_plan(arrays, problem, stack, device, stream, once=True)
+        plan._run_from_host(a, b, c, alpha, beta, stream)
+        return
+    home, launch = device_for(device, c, a, b), None
+    entries, runs = _on_gpu(home, stack, arrays, stream)
+    # The stack's stream is waited for, but only the blocks choose the one to launch on.
+    chooser = [_ON_DEFAULT_STREAM] * (stream is c.stream is a.stream is b.stream is None)
+    with home.queue(stream, c, a, b, *chooser, entries) as queue:
+        if entries.nbytes:
+            kernel = recent_selector(home.target, home.model).choose(problem).kernel
+            launch = _prepared(queue, kernel, arrays, entries, runs, check and runs is None)
+        run(queue, launch, a, b, c, alpha, beta)
+
+
+def _on_gpu(
+    device: Device, stack: Any, arrays: Sequence[Array], stream: Any
+) -> tuple[Array, int | None]:
+    """Return a stack on the device. One that the host has checked comes with its number of runs."""
+    if is_device_array(stack):
+        found = look_at(stack, "stack")
+        check_stack_form("stack", found.shape, found.dtype)
+        is_here = (
+            found.ordinal == arrays[0].ordinal is not None or device_for(None, found) is device
+        )
+        if is_here and sorting.can_read(found):
+            return found, None
+    entries = checked_entries(on_host("stack", stack, stream), [each.shape[0] for each in arrays])
+    return device.upload(entries), count_distinct(entries[:, 2])
+
+
+def _prepared(
+    queue: Queue,
+    kernel: Kernel,
+    arrays: Sequence[Array],
+    stack: Array,
+    runs: int | None,
+    check: bool,
+) -> StackLaunch:
+    """Return a launch for this queue alone. Only a check waits, and then learns the exact sizes."""
+    device, count, counts = queue.device, stack.shape[0], [each.shape[0] for each in arrays]
+    if not all(counts):
+        _refuse(queue, stack, counts)
+    most_runs, is_deterministic = runs or min(count, counts[2]), kernel.problem.deterministic
+    likely = for_runs(kernel, count / most_runs, padded=is_deterministic and not check)
+    device.compile_ahead(
+        (
+            render_kernel(likely),
+            *sorting.sorting_sources(device.target, stack, cuts=is_deterministic),
+        )
+    )
+    limits = sorting.Limits(0, counts[0] - 1, counts[1] - 1, counts[2] - 1)
+    ordered = sorting.SortedStack(queue, stack, limits, check=check)
+    if not is_deterministic:
+        if check and ordered.tally().is_wrong:
+            _refuse(queue, stack, counts)
+        return AtomicLaunch(device, likely, ordered.entries)
+
+    launch = PassingLaunch(device, likely, count)
+    segments = ordered.cut(launch.task_entries, most_runs, pads=not check)
+    if check:
+        tally = ordered.tally()
+        if tally.is_wrong:
+            _refuse(queue, stack, counts)
+        if for_runs(kernel, count / tally.runs) is likely:
+            launch.bind(queue, ordered.entries, segments, tally.segments, tally.slots, tally.runs)
+            return launch
+        runs = tally.runs  # They are fewer and longer than was likely.
+        launch = PassingLaunch(device, for_runs(kernel, count / runs, padded=True), count)
+        segments = ordered.cut(launch.task_entries, runs, pads=True)
+    # The run that takes the most slots for its length has one entry too many for a single part.
+    most_slots = 2 * count // (launch.task_entries + 1)
+    launch.bind(queue, ordered.entries, segments, segments.shape[0], most_slots, runs)
+    return launch
+
+
+def _refuse(queue: Queue, stack: Array, counts: Sequence[int]) -> None:
+    """Have the host name the first wrong entry."""
+    checked_entries(queue.download(stack), counts)
+    raise SmmValueError("stack changed during the call; pass the stream that writes it")

@@ -1,0 +1,153 @@
+"""`multiply_stack` on a GPU, which checks, sorts and cuts its stack there."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from cases import assert_close, get, make_case, put, reference
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import smm
+from smm._devices import registry
+from smm._stacks.problem import make_problem
+from smm._stacks.runs import Runs
+from smm._stacks.sorting import Limits, SortedStack
+
+PROBLEM, RUNS = make_problem((3, 2, 4)), (1, 3, 70, 2, 1, 33)
+
+
+@pytest.fixture(params=["emulated", "driver", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request):
+    request.getfixturevalue(request.param)
+    return registry.named_device("cuda")
+
+
+@settings(max_examples=25, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    count=st.integers(1, 400),
+    blocks=st.sampled_from([1, 2, 7, 1024, 1025, 2**20, 2**31 - 1]),
+    distinct=st.integers(1, 300),
+    length=st.integers(1, 40),
+)
+def test_the_device_finds_the_segments_that_the_host_does(gpu, count, blocks, distinct, length):
+    rng = np.random.default_rng(count)
+    c = rng.choice(np.append(rng.integers(blocks, size=distinct), blocks - 1), count)
+    stack = np.stack([np.arange(count), rng.integers(9, size=count), c], axis=1, dtype=np.int32)
+    with gpu.queue() as queue:
+        limits = Limits(0, count - 1, 8, blocks - 1)
+        ordered = SortedStack(queue, gpu.upload(stack), limits, check=True)
+        table = queue.download(ordered.cut(length, min(count, blocks), pads=True))
+        entries, tally = queue.download(ordered.entries), ordered.tally()
+    runs = Runs(stack)
+    expected = runs.segments(length)
+    assert tally == (0, expected.slots, len(expected.table), len(runs))
+    assert not table[tally.segments :].any()
+
+    def described(table, entries):
+        return sorted((c, *rest, entries[i:j].tolist()) for i, j, c, _, *rest in table.tolist())
+
+    used = table[: tally.segments]
+    assert described(used, entries) == described(expected.table, runs.entries)
+    split = used[used[:, 5] > 1]
+    assert sorted(split[:, 3] + split[:, 4]) == list(range(tally.slots))
+
+
+@pytest.mark.parametrize("unnamed", [0, 500])
+@pytest.mark.parametrize("side", ["host", "device"])
+def test_the_bits_are_those_of_a_plan(gpu, side, unnamed):
+    a, b, c, stack = make_case(PROBLEM, RUNS)
+    named, stack[:, 2] = np.unique(stack[:, 2], return_inverse=True)
+    c = np.resize(c, (len(named) + unnamed, *c.shape[1:]))
+    a, b, once, planned = (put(gpu, each.copy()) for each in (a, b, c, c))
+    smm.multiply_stack(a, b, once, stack if side == "host" else put(gpu, stack), beta=0.3)
+    smm.plan_stack(a, b, planned, stack)(a, b, planned, beta=0.3)
+    assert get(gpu, once).tobytes() == get(gpu, planned).tobytes()
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("runs", [RUNS, (1,), (2,) * 40], ids=len)
+def test_an_unchecked_call_never_waits(gpu, runs, deterministic, monkeypatch):
+    host = make_case(PROBLEM, runs)
+    a, b, c, stack = (put(gpu, each.copy()) for each in host)
+    with monkeypatch.context() as patch:
+        patch.setattr("smm._devices.gpu.GpuQueue.download", None)
+        smm.multiply_stack(
+            a, b, c, stack, alpha=2, beta=3, deterministic=deterministic, check=False
+        )
+    assert_close(get(gpu, c), reference(PROBLEM, *host, 2, 3, named_only=False), 600)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "uint64"])
+def test_a_stack_of_any_integers_and_strides(gpu, dtype):
+    *host, stack = make_case(PROBLEM, (1, 3, 20))
+    a, b, c = (put(gpu, each.copy()) for each in host)
+    columns, size = gpu.upload(stack.T.astype(dtype, order="C")), np.dtype(dtype).itemsize
+    form = {"shape": stack.shape, "strides": (size, size * len(stack))}
+    view = SimpleNamespace(__cuda_array_interface__=columns.__cuda_array_interface__ | form)
+    smm.multiply_stack(a, b, c, view)
+    assert_close(get(gpu, c), reference(PROBLEM, *host, stack, named_only=False), 100)
+
+
+@pytest.mark.parametrize("options", [{}, {"deterministic": False}, {"alpha": 0}], ids=str)
+@pytest.mark.parametrize(("column", "value"), [(0, -1), (1, 10**6), (2, 2**32), (2, -(2**63))])
+def test_a_wrong_entry_is_named_before_c_changes(gpu, column, value, options):
+    *host, stack = make_case(PROBLEM, RUNS)
+    (stack := stack.astype(np.int64))[-2, column] = value
+    a, b, c = (put(gpu, each.copy()) for each in host)
+    with pytest.raises(IndexError, match=rf"stack\[{len(stack) - 2}, {column}\] is {value}, but"):
+        smm.multiply_stack(a, b, c, put(gpu, stack), beta=0, **options)
+    np.testing.assert_array_equal(get(gpu, c), host[2])
+
+
+@pytest.mark.gpu
+def test_a_large_stack_in_two_passes_for_compute_sanitizer(cuda):
+    rng = np.random.default_rng(0)
+    a, c = rng.integers(5, size=(50, 2, 2)).astype(float), np.zeros((70_000, 2, 2))
+    stack = rng.integers([50, 50, len(c)], size=(200_000, 3))
+    stack[::3, 2] = 9
+    for check in (True, False):
+        arrays = [cuda.upload(each) for each in (a, a, c, stack)]
+        found = cuda.download(smm.multiply_stack(*arrays, check=check))
+        np.testing.assert_array_equal(found, smm.multiply_stack(a, a, c.copy(), stack))
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_threads_may_add_to_one_c_on_a_gpu(gpu, deterministic):
+    *host, stack = make_case(PROBLEM, RUNS)
+    a, b, c = (put(gpu, each.copy()) for each in host)
+    plan = smm.plan_stack(a, b, c, stack, deterministic=deterministic)
+
+    def add(_):
+        stream = None if deterministic else 2  # Each thread's own.
+        plan(a, b, c, stream=stream)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(add, range(8)))
+    smm.synchronize()
+    assert_close(get(gpu, c), reference(PROBLEM, *host, stack, 8, named_only=False), 2400)
+
+
+def test_an_unchecked_call_is_replayed_with_a_new_stack(driver):
+    gpu, stream = registry.named_device("cuda"), driver.new_stream()
+    *host, stack = make_case(PROBLEM, RUNS)
+    a, b, c, entries = map(gpu.upload, (*host, 0 * stack))
+    driver.begin_capture(stream)
+    smm.multiply_stack(a, b, c, entries, check=False, stream=stream)
+    graph = driver.end_capture(stream)
+    with gpu.queue(stream) as queue:
+        queue.copy(entries, gpu.upload(stack))
+    graph.replay(driver.stream(stream))
+    assert_close(gpu.download(c, stream), reference(PROBLEM, *host, stack, named_only=False), 300)
+
+
+def test_a_stacks_stream_is_waited_for_but_not_launched_on(driver):
+    gpu, producer = registry.named_device("cuda"), driver.new_stream()
+    *host, stack = make_case(PROBLEM, RUNS)
+    a, b, c, late = map(gpu.upload, (*host, 0 * stack))
+    with gpu.queue(producer) as queue:
+        queue.copy(late, gpu.upload(stack))
+    late.stream = producer
+    smm.multiply_stack(a, b, c, late)
+    assert_close(gpu.download(c), reference(PROBLEM, *host, stack, named_only=False), 300)
