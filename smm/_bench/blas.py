@@ -13,6 +13,7 @@ from smm._bench.trials import Contender, Trial
 from smm._codegen.rendering import render
 from smm._core.arrays import Array
 from smm._core.checks import BLAS_LETTERS
+from smm._core.dlpack import address_of
 from smm._core.errors import DeviceError
 from smm._core.threads import thread_count
 from smm._devices.device import Device, Launch
@@ -30,7 +31,7 @@ class HostBlas:
         from scipy.linalg import cython_blas
 
         device, problem, runs = trial.device, trial.problem, trial.workload.runs
-        gemm = _capsule_pointer(cython_blas.__pyx_capi__[f"{BLAS_LETTERS[problem.dtype]}gemm"])
+        gemm = address_of(cython_blas.__pyx_capi__[f"{BLAS_LETTERS[problem.dtype]}gemm"])
         source = render(
             "bench/blas", "smm_blas", device.target, dtype=problem.dtype, problem=problem
         )
@@ -135,10 +136,3 @@ class Hipblas(GpuBlas):
         runtime, name = self._runtime, f"hipblas{letter}gemm{'Batched' * is_batched}"
         with self._device.current():
             runtime.call_blas(name, self._handle, *map(runtime.blas_operation, ops), *arguments)
-
-
-def _capsule_pointer(capsule: Any) -> int:
-    api = ctypes.pythonapi
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
-    pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return int(pointer(("PyCapsule_GetPointer", api))(capsule, name(capsule)))

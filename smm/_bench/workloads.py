@@ -2,11 +2,11 @@
 
 import functools
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from smm._core.errors import SmmValueError
+from smm._core.memo import remembered
 from smm._stacks.problem import Problem
 from smm._stacks.runs import Indices, Runs
 
@@ -25,7 +25,7 @@ class Workload:
     stack: Indices
     block_counts: tuple[int, int, int]
 
-    @cached_property
+    @remembered
     def runs(self) -> Runs:
         return Runs(self.stack)
 

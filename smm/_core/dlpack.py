@@ -43,6 +43,11 @@ _address_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
 )
 
 
+def address_of(capsule: Any) -> int:
+    """Return the pointer in any capsule."""
+    return int(_address_in(capsule, _name_of(capsule)))
+
+
 def platform_of(array: Any) -> str | None:
     """Return "cuda" or "hip" for an array on such a GPU."""
     try:

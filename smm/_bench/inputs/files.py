@@ -89,8 +89,8 @@ def read_speeds(path: Path) -> list[Speed]:
         add(Row(next(numbers), cells | {"gflops": perf if perf.strip("0.") else ""}, "."))
 
     text, numbers = read_text(path), itertools.count(1)
-    unit = "item" if _is_json(text) else "line"
-    if _is_json(text):
+    unit = "item" if (is_json := _is_json(text)) else "line"
+    if is_json:
         _parse_json(path, text, add_item)
     else:
         rows = read_rows(path, text, required=("gflops",), optional=tuple(_SETTINGS))
