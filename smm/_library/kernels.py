@@ -96,19 +96,16 @@ def _general_for_gpu(element: ElementType, target: Target) -> Iterable[tuple[Sta
         cube = dbcsr_problem(Triplet(side, side, side), element.dtype)
         engine = engines_for_shape(*cube.triplet, cube.numpy_dtype, target)[0]
         tile = WarpTile(engine, side // engine.rows, side // engine.columns)
-        if (tile.rows, tile.columns) != (
-            side,
-            side,
-        ) or tile.accumulator_registers > _GPU_SUM_REGISTERS:
+        is_exact = tile.rows == tile.columns == side
+        if not is_exact or tile.accumulator_registers > _GPU_SUM_REGISTERS:
             continue
         steps = max(1, min(_GPU_K_TILE_STEPS, _GPU_K_TILE_REGISTERS // tile.step_registers))
         problem = dbcsr_problem(Triplet(side, side, steps * engine.step), element.dtype)
         parameters = Direct(
             _GPU_CHUNK, engine.name, side, side, problem.triplet.k, 1, 1, _GPU_WARPS
         )
-        config = parameters.config(
-            problem, target, stages_adds=False
-        )  # It adds from its registers.
+        # It adds from its registers.
+        config = parameters.config(problem, target, stages_adds=False)
         name = f"smm_general_{element.dtype}_{side}"
         source = render(
             "library/gpu_general",

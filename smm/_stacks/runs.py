@@ -81,12 +81,10 @@ class Runs:
         first, end = self.bounds[:-1], self.bounds[1:]
         if len(self.entries) <= length or (end - first).max() <= length:
             table = np.zeros((len(first), len(SEGMENT_FIELDS)), np.int32)
-            table[:, 0], table[:, 1], table[:, 2], table[:, 5] = (
-                first,
-                end,
-                self.entries[first, 2],
-                1,
-            )
+            table[:, 0] = first
+            table[:, 1] = end
+            table[:, 2] = self.entries[first, 2]
+            table[:, 5] = 1
             return Segments(table, 0)
         sizes = end - first
         parts = -(-sizes // length)
