@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import assert_close, compiler_or_skip, get, put
-from hypothesis import HealthCheck, given, settings
+from cases import assert_close, compiler_or_skip, get, put, random_array, seeded
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
@@ -28,8 +28,7 @@ VIEWS = {
 
 
 def random(shape, dtype="float64", seed=0):
-    real, imaginary = np.random.default_rng(seed).random((2, *shape)) - 0.5
-    return (real + 1j * imaginary if "complex" in dtype else real).astype(dtype)
+    return random_array(np.random.default_rng(seed), shape, dtype)
 
 
 def placed(backend, view):
@@ -59,7 +58,7 @@ def test_factors_and_dtypes_for_compute_sanitizer(backend, shape, dtype):
     assert_close(get(backend, out), alpha * (a @ b) - c / 2, 2 * k)
 
 
-@settings(max_examples=30, deadline=None, suppress_health_check=list(HealthCheck))
+@seeded(30)
 @given(
     shapes=mutually_broadcastable_shapes(num_shapes=2, max_dims=3, min_side=0, max_side=3),
     views=st.tuples(*[st.sampled_from(list(VIEWS))] * 2),

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import assert_close, get, make_case, put, reference
-from hypothesis import HealthCheck, given, settings
+from cases import assert_close, get, make_case, put, reference, seeded
+from hypothesis import given
 from hypothesis import strategies as st
 
 import smm
@@ -24,7 +24,7 @@ def gpu(request):
     return registry.named_device("cuda")
 
 
-@settings(max_examples=25, deadline=None, suppress_health_check=list(HealthCheck))
+@seeded(25)
 @given(
     count=st.integers(1, 400),
     blocks=st.sampled_from([1, 2, 7, 1024, 1025, 2**20, 2**31 - 1]),
