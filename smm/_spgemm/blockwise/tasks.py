@@ -16,14 +16,14 @@ from smm._core.integers import ceil_div, starts_of
 from smm._core.limits import MAX_INDEX
 from smm._devices.device import Queue
 from smm._devices.parallel import parallel_for, team_kernel
+from smm._grouped.sizes import Sizes, size_classes
 from smm._sparse.ordering import ROWS, locality_order
 from smm._sparse.pattern import Pattern
 from smm._spgemm.batches import BatchedLists, group_rows
-from smm._spgemm.blockwise.kernels import Sizes, size_classes
 from smm._spgemm.factors import Factors
 
 TASK_WORDS = 3
-"""The 64-bit words of a `Task` in the templates."""
+"""The 64-bit words of a `Run` in the templates."""
 
 MOST_GROUP_ROWS = 32
 KEPT_PAIRS = 2**28

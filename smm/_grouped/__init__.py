@@ -1,0 +1,1 @@
+"""One GEMM over a list of tasks of mixed shapes."""
