@@ -1,6 +1,7 @@
 """`multiply_stack` on a GPU, which checks, sorts and cuts its stack there."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +14,7 @@ import smm
 from smm._devices import registry
 from smm._stacks.problem import make_problem
 from smm._stacks.runs import Runs
-from smm._stacks.sorting import Limits, SortedStack
+from smm._stacks.sorting import Limits, SortedStack, ascending_order
 
 PROBLEM, RUNS = make_problem((3, 2, 4)), (1, 3, 70, 2, 1, 33)
 
@@ -41,6 +42,7 @@ def test_the_device_finds_the_segments_that_the_host_does(gpu, count, blocks, di
         table = queue.download(ordered.cut(length, min(count, blocks), pads=True))
         entries, tally = queue.download(ordered.entries), ordered.tally()
     runs = Runs(stack)
+    np.testing.assert_array_equal(entries, runs.entries)
     expected = runs.segments(length)
     assert tally == (0, expected.slots, len(expected.table), len(runs))
     assert not table[tally.segments :].any()
@@ -52,6 +54,31 @@ def test_the_device_finds_the_segments_that_the_host_does(gpu, count, blocks, di
     assert described(used, entries) == described(expected.table, runs.entries)
     split = used[used[:, 5] > 1]
     assert sorted(split[:, 3] + split[:, 4]) == list(range(tally.slots))
+
+
+def order_of_column(gpu, table, most):
+    whole = gpu.upload(table)
+    keys = replace(whole.view(1, len(table)), strides=table.strides[:1])
+    with gpu.queue() as queue:
+        return queue.download(ascending_order(queue, keys, most))
+
+
+@pytest.mark.parametrize("count", [1, 2500])
+@pytest.mark.parametrize(
+    ("dtype", "most"),
+    [("int8", 0), ("int8", 127), ("int32", 5000), ("uint32", 2**32 - 1), ("int64", 2**62)],
+)
+def test_keys_get_their_stable_ascending_order(gpu, dtype, most, count):
+    rng = np.random.default_rng(0)
+    distinct = rng.integers(most, size=300, endpoint=True) >> rng.integers(40, size=300) // 30 * 31
+    table = rng.choice(np.append(distinct, most), (count, 5)).astype(dtype)
+    expected = np.argsort(table[:, 1], kind="stable")
+    np.testing.assert_array_equal(order_of_column(gpu, table, most), expected)
+
+
+def test_keys_out_of_range_still_get_a_permutation(gpu):
+    table = np.random.default_rng(0).integers(-(2**63), 2**63, size=(300, 2))
+    assert sorted(order_of_column(gpu, table, 2**40)) == list(range(300))
 
 
 @pytest.mark.parametrize("unnamed", [0, 500])
