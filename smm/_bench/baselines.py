@@ -30,11 +30,26 @@ def require(module: str, package: str, purpose: str) -> ModuleType:
         raise SmmError(f"{purpose} needs {package} ({error}): pip install {package}") from error
 
 
+def import_torch(device: Device) -> Any:
+    torch = require("torch", "torch", "the torch baseline")
+    if not (device.is_host or torch.cuda.is_available()):
+        raise SmmError("this PyTorch cannot use the GPU; install a build for CUDA or ROCm")
+    return torch
+
+
+def as_tensor(torch: Any, device: Device, array: Any) -> Any:
+    """Return a tensor on a device. It shares the memory of an array that is there."""
+    # PyTorch calls an AMD GPU "cuda" too.
+    return torch.as_tensor(array, device=device.name.replace("hip", "cuda"))
+
+
+def open_cublas(device: Device) -> Cublas:
+    return Cublas(device, require("cuda.pathfinder", "cuda-pathfinder", "a cuBLAS baseline"))
+
+
 def open_gpu_blas(device: Device) -> GpuBlas:
     """Return cuBLAS, or its counterpart on an AMD GPU."""
-    if device.target.platform == "hip":
-        return Hipblas(device)
-    return Cublas(device, require("cuda.pathfinder", "cuda-pathfinder", "a cuBLAS baseline"))
+    return Hipblas(device) if device.target.platform == "hip" else open_cublas(device)
 
 
 def _open_naive(device: Device) -> Opened:
@@ -59,16 +74,12 @@ def _open_blas(device: Device) -> Opened:
 
 
 def _open_torch(device: Device) -> Opened:
-    torch = require("torch", "torch", "the torch baseline")
-    if not (device.is_host or torch.cuda.is_available()):
-        raise SmmError("this PyTorch cannot use the GPU; install a build for CUDA or ROCm")
     about = "gather, bmm and index_add_; the summation into C is inside the figure"
-    return Opened(partial(_torch, torch), about)
+    return Opened(partial(stack_by_torch, import_torch(device)), about)
 
 
-def _torch(torch: Any, trial: Trial) -> Contender:
-    # PyTorch calls an AMD GPU "cuda" too.
-    tensor = partial(torch.as_tensor, device=trial.device.name.replace("hip", "cuda"))
+def stack_by_torch(torch: Any, trial: Trial) -> Contender:
+    tensor = partial(as_tensor, torch, trial.device)
     a, b, c = map(tensor, trial.exported)
     ia, ib, ic = (tensor(column.astype("int64")) for column in trial.workload.stack.T)
 

@@ -2,7 +2,9 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from ctypes import byref, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_longlong, c_void_p
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from smm._codegen.rendering import render
 from smm._core.arrays import Array
 from smm._core.checks import BLAS_LETTERS
 from smm._core.dlpack import address_of
-from smm._core.errors import DeviceError
+from smm._core.errors import DeviceError, SmmTypeError
 from smm._core.threads import thread_count
 from smm._devices.device import Device, Launch
 from smm._stacks.problem import OPS, Problem
@@ -114,7 +116,51 @@ class Cublas(GpuBlas):
         name = f"cublas{letter}gemm{'Batched' if is_batched else '_v2'}"
         self._call(name, self._handle, *map(OPS.index, ops), *arguments)
 
+    def strided(self, a: Array, b: Array, c: Array) -> Callable[[], None]:
+        """Return a call that starts c = a @ b, for arrays of shape (count, rows, columns)."""
+        (count, m, k), n, plain = a.shape, b.shape[2], OPS.index("N")
+        alpha, beta = (np.array([factor], c.dtype).ctypes for factor in (1, 0))
+        return partial(
+            self._call, f"cublas{BLAS_LETTERS[c.dtype.name].upper()}gemmStridedBatched",
+            self._handle, plain, plain, n, m, k,
+            alpha, c_void_p(b.pointer), n, c_longlong(k * n),
+            c_void_p(a.pointer), k, c_longlong(m * k),
+            beta, c_void_p(c.pointer), n, c_longlong(m * n), count,
+        )  # fmt: skip
+
+    def grouped(self, arrays: Sequence[Array], tasks: NDArray[np.int64]) -> Callable[[], None]:
+        """Return a call that stores the products of tasks, none empty and no two with one c."""
+        dtype = arrays[0].dtype
+        if dtype.kind == "c":
+            raise SmmTypeError("cuBLAS has no grouped GEMM for complex numbers")
+        shapes, groups, counts = np.unique(
+            tasks[:, :3], axis=0, return_inverse=True, return_counts=True
+        )
+        offsets = tasks[np.argsort(groups.ravel(), kind="stable"), 3:].T
+        # Only the lists of pointers are on the device.
+        pointers = [
+            self._device.upload(array.pointer + offset * dtype.itemsize)
+            for array, offset in zip(arrays, offsets, strict=True)
+        ]
+        m, n, k, sizes, plain = (
+            np.array(column, np.intc).ctypes
+            for column in (*shapes.T, counts, [OPS.index("N")] * len(shapes))
+        )
+        alpha, beta = (np.full(len(shapes), factor, dtype).ctypes for factor in (1, 0))
+        name = f"cublas{BLAS_LETTERS[dtype.name].upper()}gemmGroupedBatched"
+
+        def call() -> None:
+            a, b, c = (c_void_p(each.pointer) for each in pointers)
+            self._call(
+                name, self._handle, plain, plain, n, m, k, alpha, b, n, a, k, beta, c, n,
+                len(shapes), sizes,
+            )  # fmt: skip
+
+        return call
+
     def _call(self, name: str, *arguments: Any) -> None:
+        if not hasattr(self._library, name):
+            raise DeviceError(f"this cuBLAS has no {name}; install a newer one")
         with self._device.current():
             status = getattr(self._library, name)(*arguments)
         if status:

@@ -43,11 +43,8 @@ class Reference:
             sums = np.einsum(f"{left},{right}->rmn", *operands, optimize=True)
             add_blocks(self._expected, entries[:, 0, 2], sums)
 
-        # Signed terms make both a sum and its rounding error grow like a random walk, so the
-        # error is near eps * terms. One lost term is far above that.
         terms = np.bincount(runs.entries[:, 2], minlength=len(c)) * problem.triplet.k
-        reals = 2 if problem.is_complex else 1
-        self._tolerances = 4 * np.finfo(c.dtype).eps * largest**2 * reals * (terms + 4)
+        self._tolerances = tolerances(c.dtype, terms, largest)
 
     def judge(self, found: NDArray[Any]) -> Verdict:
         """Compare every element, to the tolerance of its own block."""
@@ -57,6 +54,15 @@ class Reference:
                 part = slice(start, start + step)
                 errors[part] = np.abs(found[part] - self._expected[part]).max(axis=(1, 2))
         return Verdict(bool(np.all(errors <= self._tolerances)), float(errors.max()))
+
+
+def tolerances(dtype: np.dtype[Any], terms: NDArray[Any], largest: float) -> NDArray[Any]:
+    """Return how far off sums of so many products may be, given the bound on their factors."""
+    # Signed terms make both a sum and its rounding error grow like a random walk, so the
+    # error is near eps * terms. One lost term is far above that.
+    reals = 2 if dtype.kind == "c" else 1
+    bounds: NDArray[Any] = 4 * np.finfo(dtype).eps * largest**2 * reals * (terms + 4)
+    return bounds
 
 
 def add_blocks(c: NDArray[Any], indices: Indices, blocks: NDArray[Any]) -> None:

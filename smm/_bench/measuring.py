@@ -1,6 +1,7 @@
-"""The timing method: the median of a few rounds of calls in a row."""
+"""The timing methods: the median of a few rounds of calls, on the device or by the wall clock."""
 
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,3 +37,18 @@ class Method:
 
     def repeat_for(self, seconds: float) -> int:
         return max(1, min(_MOST_REPEATS, int(self.round_seconds / max(seconds, 1e-9))))
+
+
+def wall_milliseconds(
+    device: Device, call: Callable[[], object], rounds: int, in_a_row: int = 1
+) -> float:
+    """Return a call's median time by the wall clock, with a wait before and after each round."""
+    times = []
+    for _ in range(rounds):
+        device.synchronize()
+        start = time.perf_counter()
+        for _ in range(in_a_row):
+            call()
+        device.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3 / in_a_row

@@ -1,8 +1,6 @@
 """Checking and timing whole products of block matrices, by the wall clock."""
 
 import operator
-import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smm._bench.baselines import open_gpu_blas
+from smm._bench.measuring import wall_milliseconds
 from smm._bench.patterns import BlockPattern
 from smm._bench.product_check import HostBlocks, ProductCheck
 from smm._core.errors import SmmError, host_memory
@@ -56,14 +55,7 @@ def measure(
         return [BlockMatrix.from_blocks(*each, device=device.name) for each in arrays]
 
     def milliseconds(call: Callable[[], object], repeat: int = repeat) -> float:
-        times = []
-        for _ in range(repeat):
-            device.synchronize()
-            start = time.perf_counter()
-            call()
-            device.synchronize()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times) * 1e3
+        return wall_milliseconds(device, call, repeat)
 
     a, b = operands()
     plan = plan_matmul(a, b)

@@ -96,12 +96,17 @@ def summary_lines(results: Sequence[Result], compared: Mapping[Problem, float]) 
                 ratio = result.outcome.gflops / rival.gflops
                 ratios.setdefault(name, []).append((ratio, result.problem.users_triplet))
     for name, pairs in ratios.items():
-        mean = statistics.geometric_mean(ratio for ratio, _ in pairs)
-        (lowest, where), ahead = min(pairs), sum(ratio > 1 for ratio, _ in pairs)
-        yield (
-            f"# Ratio to {name}: geometric mean {mean:.3f}, ahead on {ahead} of {len(pairs)}, "
-            f"lowest {lowest:.2f} at {where}"
-        )
+        yield ratio_line(name, pairs)
+
+
+def ratio_line(name: str, pairs: Sequence[tuple[float, Any]]) -> str:
+    """Sum up the ratios to a baseline, each with the case that it is for."""
+    mean = statistics.geometric_mean(ratio for ratio, _ in pairs)
+    (lowest, where), ahead = min(pairs), sum(ratio > 1 for ratio, _ in pairs)
+    return (
+        f"# Ratio to {name}: geometric mean {mean:.3f}, ahead on {ahead} of {len(pairs)}, "
+        f"lowest {lowest:.2f} at {where}"
+    )
 
 
 def result_row(result: Result, compared: Mapping[Problem, float]) -> dict[str, Any]:
@@ -134,7 +139,8 @@ def json_text(about: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> st
 def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
     """Return the rows without their messages, parameters and single ranks."""
     keys = dict.fromkeys(key for row in rows for key in row)
-    columns = [*(key for key in keys if key not in ("failure", "parameters", "by_rank")), "version"]
+    left_out = ("failure", "parameters", "by_rank")
+    columns = [*(key for key in keys if not key.endswith(left_out)), "version"]
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()

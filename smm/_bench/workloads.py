@@ -11,10 +11,12 @@ from smm._stacks.problem import Problem
 from smm._stacks.runs import Indices, Runs
 
 WORKLOADS = ("standard", "large", "shuffled", "distinct")
+UNIFORM = "uniform"
+"""The workload of `smm-timer once`, in which c is drawn as a and b are."""
 MOST_BYTES = 4 * 10**9
 
 _ENTRIES, _OPERAND_BLOCKS, _RESULT_BLOCKS = 16_005, 10_000, 1_000
-_RUN_LENGTHS = np.arange(4, 28)
+_RUN_LENGTHS, _MEAN_RUN = np.arange(4, 28), 16
 _LARGE_OPERAND_BYTES, _LARGE_SCALES = 10**9, (4, 400)
 
 
@@ -35,6 +37,11 @@ def workload_size(
 ) -> tuple[int, tuple[int, int, int]]:
     """Return the number of entries and the block counts, without building anything."""
     a_bytes, b_bytes, c_bytes = (size * problem.itemsize for size in problem.block_sizes)
+    if name == UNIFORM:
+        entries = entries or _ENTRIES
+        operands = max(1, min(entries, _OPERAND_BLOCKS, MOST_BYTES // 2 // (a_bytes + b_bytes)))
+        results = max(1, min(entries // _MEAN_RUN, MOST_BYTES // 2 // c_bytes))
+        return entries, (operands, operands, results)
     scale = 1.0
     if entries is not None:
         scale = entries / _ENTRIES
@@ -73,6 +80,8 @@ def _make_workload(name: str, entries: int, counts: tuple[int, int, int], seed: 
     blocks = np.arange(counts[2], dtype=np.int32)
     if name == "distinct":
         stack[:, 2] = blocks
+    elif name == UNIFORM:
+        stack[:, 2] = rng.choice(blocks, entries)
     else:
         stack[:, 2] = np.repeat(blocks, _run_lengths(rng, entries, counts[2]))
     return Workload(rng.permutation(stack) if name == "shuffled" else stack, counts)

@@ -37,6 +37,9 @@ seed_option = click.option(
 dtype_option = click.option(
     "--dtype", type=click.Choice(DTYPES, case_sensitive=False), default="float64", show_default=True
 )
+atomic_option = click.option(
+    "--atomic", is_flag=True, help="Allow atomic adds; the default is deterministic."
+)
 
 _OPTIONS = (
     click.argument("names", nargs=-1, metavar="[autotuned | predicted | MxNxK]..."),
@@ -55,7 +58,7 @@ _OPTIONS = (
     click.option("--op-b", type=_OP, metavar=_OP_NAMES, help="The same for b."),
     click.option("--layout", type=click.Choice(LAYOUTS), default="native",
                  help="dbcsr is flat, column-major and always atomic."),
-    click.option("--atomic", is_flag=True, help="Allow atomic adds; the default is deterministic."),
+    atomic_option,
 )  # fmt: skip
 
 device_option = click.option(
@@ -126,7 +129,7 @@ class Selection:
             return autotuned_triplets()
         if name == "predicted":
             return predicted_triplets(self.sample or _PREDICTED_SAMPLE, self.seed)
-        if name in ("pack", "unpack", "matmul"):
+        if name in ("pack", "unpack", "matmul", "once", "bmm", "tasks"):
             raise SmmValueError(f"{name} must be smm-timer's first argument")
         if name.isdecimal():
             raise SmmValueError(

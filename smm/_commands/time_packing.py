@@ -19,13 +19,11 @@ from smm._commands.timing_options import (
     method_options,
     report_options,
     save_reports,
+    working_set_option,
 )
 from smm._core.checks import check_dimension
 from smm._devices.registry import chosen_device
 from smm._layout.packing import PACKING_DTYPES
-
-_MOST_WORKING_SET = 16 * 10**9
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
 def _tile(context: Any, parameter: Any, text: str) -> tuple[int, int]:
@@ -35,24 +33,9 @@ def _tile(context: Any, parameter: Any, text: str) -> tuple[int, int]:
     return check_dimension("--tile", int(match[1])), check_dimension("--tile", int(match[2]))
 
 
-def _bytes(context: Any, parameter: Any, text: str) -> int:
-    number = r"[0-9]+(?:\.[0-9]*)?(?:e\+?[0-9]{1,2})?"
-    match = re.fullmatch(rf"\s*({number})\s*([kmg]i?|)b?\s*", text.lower())
-    if not match or float(match[1]) * _UNITS[match[2]] > _MOST_WORKING_SET:
-        raise click.BadParameter(f"{shown(text)} is not a size of up to 16GB, as in 4096 or 64MB")
-    return int(float(match[1]) * _UNITS[match[2]])
-
-
 @click.command(cls=Command)
 @click.option("--tile", default="8x8", show_default=True, callback=_tile, metavar="ROWSxCOLS")
-@click.option(
-    "--working-set",
-    default="256MB",
-    show_default=True,
-    callback=_bytes,
-    metavar="BYTES",
-    help="The matrix and its tiles together.",
-)
+@working_set_option("256MB", "The matrix and its tiles together.")
 @click.option(
     "--padding",
     type=click.IntRange(min=0),

@@ -68,8 +68,8 @@ def main(
 ) -> int:
     """Check stack kernels against numpy.einsum in every element, and time the right ones.
 
-    The exit status is the number of errors, at most 254, or 255 for a wrong call. For packing and
-    block matrices, see smm-timer pack --help and smm-timer matmul --help.
+    The exit status is the number of errors, at most 254, or 255 for a wrong call. The other modes
+    are once, bmm, tasks, pack, unpack and matmul, as in smm-timer once --help.
     """
     cases = selection.cases(entries)
     problems = [case.problem for case in cases]

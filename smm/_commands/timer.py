@@ -1,18 +1,21 @@
 """smm-timer: check kernels against NumPy, and time them. Its first word may name a mode."""
 
+import importlib
 import sys
 from collections.abc import Sequence
 
-from smm._commands import time_packing, time_stacks
+_MODES = {
+    "once": "time_once",
+    "bmm": "time_batches",
+    "pack": "time_packing",
+    "unpack": "time_packing",
+    "matmul": "time_products",
+}
+"""The module of each. Only one is imported, since some import much of SciPy."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if words[:1] in (["pack"], ["unpack"]):
-        time_packing.main(words[1:], prog_name=f"smm-timer {words[0]}", obj=words[0])
-    elif words[:1] == ["matmul"]:
-        from smm._commands import time_products  # Here, since it imports much of SciPy.
-
-        time_products.main(words[1:], prog_name="smm-timer matmul")
-    else:
-        time_stacks.main(words, prog_name="smm-timer")
+    mode = words.pop(0) if words and words[0] in _MODES else ""
+    module = importlib.import_module(f"smm._commands.{_MODES.get(mode, 'time_stacks')}")
+    module.main(words, prog_name=f"smm-timer {mode}".strip(), obj=mode)

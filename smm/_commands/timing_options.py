@@ -1,6 +1,7 @@
 """What the timer's modes share: how often to call, their fixed lines, and where results go."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,14 @@ from typing import Any
 import click
 
 from smm._bench import reports
+from smm._bench.inputs.cells import shown
 from smm._bench.measuring import Method
 from smm._commands.running import write_output
 from smm._commands.selection import FILE
 
 _MOST_CALLS = 1_000_000
+_MOST_WORKING_SET = 16 * 10**9
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
 def method_options(command: Callable[..., int]) -> Callable[..., int]:
@@ -38,7 +42,9 @@ def method_options(command: Callable[..., int]) -> Callable[..., int]:
     return with_method
 
 
-def baseline_option(known: Iterable[str]) -> Callable[[Callable[..., int]], Callable[..., int]]:
+def baseline_option(
+    known: Iterable[str], meaning: str = "Also time these, on the same data."
+) -> Callable[[Callable[..., int]], Callable[..., int]]:
     """Return the option that gives a command `baseline_names`."""
     choice = click.Choice(list(known), case_sensitive=False)
 
@@ -52,7 +58,29 @@ def baseline_option(known: Iterable[str]) -> Callable[[Callable[..., int]], Call
         multiple=True,
         callback=names,
         metavar=",".join(choice.choices),
-        help="Also time these, on the same data.",
+        help=meaning,
+    )
+
+
+def _bytes(context: Any, parameter: Any, text: str) -> int:
+    number = r"[0-9]+(?:\.[0-9]*)?(?:e\+?[0-9]{1,2})?"
+    match = re.fullmatch(rf"\s*({number})\s*([kmg]i?|)b?\s*", text.lower())
+    if not match or float(match[1]) * _UNITS[match[2]] > _MOST_WORKING_SET:
+        raise click.BadParameter(f"{shown(text)} is not a size of up to 16GB, as in 4096 or 64MB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def working_set_option(
+    default: str, meaning: str
+) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    """Return the option that gives a command `working_set`, in bytes."""
+    return click.option(
+        "--working-set",
+        default=default,
+        show_default=True,
+        callback=_bytes,
+        metavar="BYTES",
+        help=meaning,
     )
 
 

@@ -1,0 +1,1 @@
+"""The calls that users write, checked and then timed by the wall clock beside other libraries."""

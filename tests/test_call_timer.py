@@ -1,0 +1,281 @@
+"""smm-timer once, bmm and tasks give only right calls a time, and outlast their baselines."""
+
+import csv
+import ctypes
+import importlib.util
+import json
+import sys
+from ctypes import c_int, c_longlong, c_size_t
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from emulator.device import memory_at
+
+import smm
+from smm._bench.calls import batches, once
+from smm._bench.workloads import UNIFORM, make_workload
+from smm._core.arrays import as_numpy
+from smm._core.checks import DTYPES
+from smm._stacks.problem import make_problem
+
+QUICK = {
+    "once": "once 5x7x3 --entries 70",
+    "bmm": "bmm 5x7x3 --working-set 20kB",
+}
+CALLS = {"once": ("checked", "unchecked", "planned"), "bmm": ("bmm",), "tasks": ("planned", "once")}
+TORCH = ["torch"] * bool(importlib.util.find_spec("torch"))
+
+
+@pytest.fixture
+def timer(command):
+    """Returns the status, the lines and the results."""
+
+    def run(arguments, device="cpu"):
+        status, lines, _ = command("timer", f"{arguments} --device {device} --repeat 1 --json j")
+        report = json.loads(Path("j").read_text(), parse_constant=pytest.fail)
+        return status, lines, report["results"]
+
+    return run
+
+
+def assert_timed(outcome, mode, baselines=()):
+    status, lines, results = outcome
+    assert (status, lines[-1]) == (0, "# Done, found 0 errors."), lines
+    for result in results:
+        timed = [key for key, value in result.items() if key.endswith("_ms") and value]
+        assert timed == [f"{name}_ms" for name in (*CALLS[mode], *baselines)], lines
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("mode", QUICK)
+def test_the_cpu_is_timed_beside_numpy_and_pytorch(timer, mode, dtype):
+    assert_timed(timer(f"{QUICK[mode]} --dtype {dtype}"), mode, ["numpy", *TORCH])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("mode", QUICK)
+def test_a_card_is_timed_beside_pytorch_and_cublas(cuda, timer, mode, dtype):
+    has_blas = mode == "bmm" or (mode == "tasks" and "float" in dtype)
+    outcome = timer(f"{QUICK[mode]} --dtype {dtype}", "cuda")
+    assert_timed(outcome, mode, TORCH + ["blas"] * has_blas)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "device"),
+    [
+        ("driver", "cuda"),
+        ("stand_in", "hip"),
+        pytest.param("cuda", "cuda", marks=pytest.mark.gpu),
+        pytest.param("hip", "hip", marks=pytest.mark.hip),
+    ],
+)
+@pytest.mark.parametrize("mode", QUICK)
+def test_a_gpu_needs_no_other_library(request, timer, mode, fixture, device):
+    request.getfixturevalue(fixture)
+    assert_timed(timer(f"{QUICK[mode]} --baseline none", device), mode)
+
+
+@pytest.fixture
+def gpu_tensors(emulated, monkeypatch):
+    """Has PyTorch for the CPU take the emulator's memory, and pass for a build with a GPU."""
+    torch = pytest.importorskip("torch")
+
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+        def get_device(self):
+            return 0
+
+    def as_tensor(array, device):
+        assert device == "cuda:0"
+        if not isinstance(array, np.ndarray):
+            array = as_numpy(array)
+        return torch.from_numpy(array).as_subclass(OnGpu)
+
+    monkeypatch.setattr(torch, "as_tensor", as_tensor)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+
+
+@pytest.mark.parametrize("mode", QUICK)
+def test_beside_pytorch_smm_gets_tensors_too(gpu_tensors, timer, mode):
+    assert_timed(timer(f"{QUICK[mode]} --baseline torch", "cuda"), mode, ["torch"])
+    assert json.loads(Path("j").read_text())["arrays"] == "torch"
+
+
+def at(address, dtype, count=1):
+    return np.frombuffer(ctypes.string_at(address, count * np.dtype(dtype).itemsize), dtype)
+
+
+def column_major_gemm(dtype, op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
+    def matrix(pointer, pitch, rows, columns):
+        stored = memory_at(int(pointer), int(pitch * columns * dtype.itemsize)).view(dtype)
+        return stored.reshape(columns, pitch).T[:rows]
+
+    assert op_a == op_b == 0
+    assert min(m, n, k) > 0
+    out = matrix(c, ldc, m, n)
+    out[...] = alpha * matrix(a, lda, m, k) @ matrix(b, ldb, k, n) + beta * out
+
+
+def strided_gemm(dtype, handle, op_a, op_b, m, n, k, alpha, *rest):
+    a, lda, step_a, b, ldb, step_b, beta, c, ldc, step_c, count = rest
+    for x in range(0, count * dtype.itemsize, dtype.itemsize):
+        column_major_gemm(
+            dtype, op_a, op_b, m, n, k, at(alpha, dtype), a + x * step_a, lda, b + x * step_b, ldb,
+            at(beta, dtype), c + x * step_c, ldc,
+        )  # fmt: skip
+    return 0
+
+
+def grouped_gemm(dtype, handle, *arguments):
+    *lists, groups, sizes = arguments
+    sizes = at(sizes, np.intc, groups)
+    readers = {
+        "i": lambda address: at(address, np.intc, groups).repeat(sizes),
+        "f": lambda address: at(address, dtype, groups).repeat(sizes),
+        "p": lambda address: memory_at(address, 8 * int(sizes.sum())).view(np.uintp),
+    }
+    columns = (readers[kind](each) for kind, each in zip("iiiiifpipifpi", lists, strict=True))
+    for one in zip(*columns, strict=True):
+        column_major_gemm(dtype, *one)
+    return 0
+
+
+@pytest.fixture
+def cublas(emulated, monkeypatch):
+    """C functions with the prototypes in cublas_api.h, which work on the emulator's memory."""
+    pathfinder = pytest.importorskip("cuda.pathfinder")
+    kinds, library = {"p": c_size_t, "i": c_int, "l": c_longlong}, SimpleNamespace()
+
+    def export(name, signature, function):
+        callback = ctypes.CFUNCTYPE(c_int, *map(kinds.get, signature))(function)
+        # As in a real library, the caller is not told the types.
+        setattr(library, name, ctypes.cast(callback, ctypes.CFUNCTYPE(c_int)))
+
+    export("cublasCreate_v2", "p", lambda handle: 0)
+    for letter, dtype in zip("DSZC", map(np.dtype, DTYPES), strict=True):
+        name = f"cublas{letter}gemm"
+        export(f"{name}StridedBatched", "piiiiippilpilppili", partial(strided_gemm, dtype))
+        if dtype.kind == "f":
+            export(f"{name}GroupedBatched", "p" * 14 + "ip", partial(grouped_gemm, dtype))
+    monkeypatch.setattr("smm._bench.blas.ctypes", SimpleNamespace(CDLL=lambda path: library))
+    found = SimpleNamespace(abs_path="libcublas.so")
+    monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", lambda name: found)
+    return library
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_cublas_multiplies_a_strided_batch(cublas, timer, dtype):
+    assert_timed(timer(f"{QUICK['bmm']} --dtype {dtype} --baseline blas", "cuda"), "bmm", ["blas"])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(lambda *_: 0, "max_error"), (lambda *_: 15, "status 15"), (None, "has no cublasDgemm")],
+)
+def test_a_baseline_that_is_wrong_or_fails_gets_no_time(cublas, timer, function, message):
+    del cublas.cublasDgemmStridedBatched
+    if function:
+        cublas.cublasDgemmStridedBatched = function
+    _, lines, (result,) = outcome = timer(f"{QUICK['bmm']} --baseline blas --csv c", "cuda")
+    assert_timed(outcome, "bmm")
+    assert message in result["blas_failure"]
+    assert lines[-2].endswith(f"| blas failed: {result['blas_failure']}")
+    (row,) = csv.DictReader(Path("c").read_text().splitlines())
+    assert (row["blas_ratio"], row["version"], "blas_failure" in row) == ("", "1", False)
+
+
+def test_a_baseline_that_cannot_run_is_left_out(timer, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    _, lines, _ = outcome = timer(f"{QUICK['bmm']} --baseline blas,torch,numpy")
+    assert_timed(outcome, "bmm", ["numpy"])
+    assert "# Baseline blas: left out, since it does not run on cpu" in lines
+    assert any(line.endswith("pip install torch") for line in lines)
+
+
+@pytest.mark.parametrize("fault", ["idle", "nan", "failure"])
+def test_one_wrong_way_to_call_costs_a_stack_all_its_times(timer, monkeypatch, fault):
+    right = smm.multiply_stack
+
+    def wrong_unless_checked(a, b, c, stack, check=True, **options):
+        if check or c.shape[1] != 5:
+            right(a, b, c, stack, **options)
+        elif fault == "nan":
+            right(a, b, c, stack, **options)[-1, -1, -1] = np.nan
+        elif fault == "failure":
+            raise smm.DeviceError("no\nlaunch")
+
+    monkeypatch.setattr(once, "multiply_stack", wrong_unless_checked)
+    status, lines, (wrong, following) = timer(f"{QUICK['once']} 3x4x2 --baseline numpy")
+    line, _ = (line for line in lines[1:] if not line.startswith("#"))
+    assert line.startswith("ERROR 5 x 7 x 3 ")
+    assert line.endswith("no launch" if fault == "failure" else "in unchecked")
+    assert (status, wrong["ok"], following["ok"]) == (1, False, True)
+    assert wrong.keys() == following.keys()
+    assert not any(wrong[key] for key in wrong if key.endswith(("_ms", "gflops")))
+
+
+@pytest.mark.parametrize("wrong", [0, -1, slice(10_000, -10_000)], ids=["first", "last", "middle"])
+def test_the_sample_of_a_batch_has_both_ends_and_some_between(timer, monkeypatch, wrong):
+    def skipping(a, b, out):
+        before = out[wrong].copy()
+        np.matmul(a, b, out=out)[wrong] = before
+
+    monkeypatch.setattr(batches, "bmm", skipping)
+    status, lines, _ = timer("bmm 2x2x2 --working-set 10MB --baseline none")
+    assert status == 1
+    assert lines[-2].startswith("ERROR 2 x 2 x 2 max_error")
+
+
+def test_a_sweep_of_batches_has_the_cubes_and_counts_all_three_arrays(timer, monkeypatch):
+    monkeypatch.setattr(batches, "bmm", np.matmul)
+    _, _, results = timer("bmm --working-set 96kB --baseline numpy")
+    assert [result["m"] for result in results] == list(range(2, 65))
+    first, last = results[0], results[-1]
+    assert (first["matrices"], last["matrices"]) == (1000, 1)
+    assert first["gbytes_per_second"] == pytest.approx(96_000 / first["bmm_ms"] / 1e6)
+    assert first["gflops"] == pytest.approx(16_000 / first["bmm_ms"] / 1e6)
+    assert first["numpy_ratio"] == pytest.approx(first["numpy_ms"] / first["bmm_ms"])
+
+
+def test_the_stack_that_is_used_once_is_in_random_order():
+    workload = make_workload(UNIFORM, make_problem((13, 13, 13)), 160_000)
+    assert workload.block_counts == (10_000, 10_000, 10_000)
+    assert 0.49 < np.mean(np.diff(workload.stack[:, 2]) < 0) < 0.51
+
+
+def test_an_interrupted_run_keeps_its_results(timer, monkeypatch):
+    class Stop(BaseException):
+        pass
+
+    def stopping(a, b, out):
+        if out.shape[0] > 2 and out.shape[1] == 3:
+            raise Stop
+        np.matmul(a, b, out=out)
+
+    monkeypatch.setattr(batches, "bmm", stopping)
+    with pytest.raises(Stop):
+        timer(f"{QUICK['bmm']} 3x3x3 --baseline none")
+    assert [result["m"] for result in json.loads(Path("j").read_text())["results"]] == [5]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("once 5x5", "not a triplet"),
+        ("bmm 5x5x0", "k"),
+        ("bmm --working-set 1TB", "up to 16GB"),
+        ("once --baseline blas", "is not one of"),
+        ("5x5x5 bmm", "first argument"),
+        ("bmm --json same --csv same", "named twice"),
+    ],
+)
+def test_a_wrong_call_is_refused_before_any_work(command, arguments, message):
+    status, lines, complaint = command("timer", arguments)
+    assert (status, lines) == (255, [])
+    assert message in complaint
