@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import smm
 from smm._devices import registry
 from smm._stacks.problem import make_problem
-from smm._stacks.runs import Runs
+from smm._stacks.runs import FEW_ENTRIES, Runs
 from smm._stacks.sorting import Limits, SortedStack, ascending_order
 
 PROBLEM, RUNS = make_problem((3, 2, 4)), (1, 3, 70, 2, 1, 33)
@@ -79,6 +79,25 @@ def test_keys_get_their_stable_ascending_order(gpu, dtype, most, count):
 def test_keys_out_of_range_still_get_a_permutation(gpu):
     table = np.random.default_rng(0).integers(-(2**63), 2**63, size=(300, 2))
     assert sorted(order_of_column(gpu, table, 2**40)) == list(range(300))
+
+
+@pytest.mark.parametrize("runs", [(1,), (1, 3, 2), (FEW_ENTRIES,), (FEW_ENTRIES, 1)], ids=str)
+@pytest.mark.parametrize("beta", [0, 0.3])
+def test_a_tiny_stack_on_the_cpu_gives_the_bits_of_a_plan(runs, beta):
+    a, b, c, stack = make_case(PROBLEM, runs)
+    once = smm.multiply_stack(a, b, c.copy(), stack, beta=beta)
+    assert_close(once, reference(PROBLEM, a, b, c, stack, 1, beta, named_only=False), 100)
+    assert once.tobytes() == smm.plan_stack(a, b, c, stack)(a, b, c, beta=beta).tobytes()
+
+
+def test_open_queues_of_one_stream_share_no_scratch_memory(driver):
+    gpu = registry.named_device("cuda")
+    with gpu.queue() as queue:
+        earlier = queue.scratch(10, np.int32)
+    with gpu.queue(driver.new_stream()) as apart, gpu.queue() as first, gpu.queue() as second:
+        pointers = [each.scratch(10, np.int32).pointer for each in (apart, first, first, second)]
+    assert len(set(pointers)) == 4
+    assert pointers[1] == earlier.pointer
 
 
 @pytest.mark.parametrize("unnamed", [0, 500])

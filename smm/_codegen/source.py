@@ -8,6 +8,7 @@ import re
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from numpy.typing import DTypeLike
 
 from smm._core.arrays import Array
 from smm._core.integers import round_up
+from smm._core.memo import remembered
 
 _C_NUMBERS = {
     "int": "i",
@@ -55,12 +57,12 @@ class Pointer:
     _pack = struct.Struct("P").pack_into
 
     def __init__(self, dtype: np.dtype[Any] | None) -> None:
-        self._dtype = dtype
+        self.dtype = dtype
 
     def write(self, packed: bytearray, offset: int, value: Array | None) -> None:
         if value is not None:
-            if self._dtype is not None and value.dtype != self._dtype:
-                raise TypeError(f"the array has dtype {value.dtype}, not {self._dtype}")
+            if self.dtype is not None and value.dtype != self.dtype:
+                raise TypeError(f"the array has dtype {value.dtype}, not {self.dtype}")
             self._pack(packed, offset, value.pointer)
 
 
@@ -77,6 +79,11 @@ class Record:
             self.size, self.alignment = offset + kind.size, max(self.alignment, kind.alignment)
         self.writers: list[Writer] = [(x, at, kind.write) for x, (at, kind) in self.fields.items()]
 
+    @remembered
+    def pack(self) -> Callable[[Mapping[str, Any]], bytearray]:
+        """Packs all fields, given by name. It refuses what `writers` do, but names no field."""
+        return _packer(self)
+
     def write(self, packed: bytearray, offset: int, value: object) -> None:
         """None leaves zeros."""
         if value is not None:
@@ -85,6 +92,41 @@ class Record:
 
 
 Type = Number | Pointer | Record
+
+
+def _packer(record: Record) -> Callable[[Mapping[str, Any]], bytearray]:
+    """One call packs all real numbers and pointers. It leaves gaps for the others' writers."""
+    names: list[str] = []
+    layout, pointers, others = "", [], []
+    for name, (offset, kind) in record.fields.items():
+        if isinstance(kind, Pointer):
+            pointers.append((len(names), kind.dtype))
+            code = "P"
+        elif isinstance(kind, Number) and kind.dtype.kind != "c":
+            code = kind.dtype.char
+        else:
+            others.append((name, offset, kind.write))
+            continue
+        names.append(name)
+        layout += f"{offset - struct.calcsize(layout)}x{code}"
+    pack_all = struct.Struct(f"{layout}{record.size - struct.calcsize(layout)}x").pack
+    take = itemgetter(*names) if len(names) > 1 else lambda given: [given[x] for x in names]
+
+    def pack(given: Mapping[str, Any]) -> bytearray:
+        values = [*take(given)]
+        for place, dtype in pointers:
+            if (array := values[place]) is None:
+                values[place] = 0
+            elif dtype is None or array.dtype is dtype or array.dtype == dtype:
+                values[place] = array.pointer
+            else:
+                raise TypeError
+        packed = bytearray(pack_all(*values))
+        for name, offset, write in others:
+            write(packed, offset, given[name])
+        return packed
+
+    return pack
 
 
 class Declarations:

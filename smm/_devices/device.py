@@ -16,6 +16,9 @@ from smm._codegen.targets import Target
 from smm._core.arrays import DEFAULT_STREAM, Array
 from smm._core.memo import remembered
 
+_REFUSALS = KeyError, TypeError, AttributeError, OverflowError, struct.error
+_NO_WRITERS: list[Writer] = []
+
 
 class Timing(NamedTuple):
     """Seconds for one call: on the device, and until the host is free again."""
@@ -43,22 +46,30 @@ class Launch:
         self.grid = grid
         self._bound = bound
         """Keeps the arrays alive."""
-        writers = self.source.arguments.writers
-        self._open = [each for each in writers if each[0] not in bound]
-        self._packed = bytearray(self.source.arguments.size)
-        given = [each for each in writers if each[0] in bound] if self._open else writers
-        self._pack(self._packed, given, bound)
+        record = self.source.arguments
+        if len(bound) == len(record.writers):
+            try:
+                self._packed, self._open = record.pack(bound), _NO_WRITERS
+                return
+            except _REFUSALS:
+                self._pack(bytearray(record.size), record.writers, bound)  # It names the argument.
+                raise
+        self._open = [each for each in record.writers if each[0] not in bound]
+        self._packed = bytearray(record.size)
+        self._pack(self._packed, [each for each in record.writers if each[0] in bound], bound)
 
     def __call__(self, queue: "Queue", /, **arguments: Any) -> None:
         """Start the kernel, given the other arguments."""
-        self._pack(packed := self._packed.copy(), self._open, arguments)
+        packed = self._packed.copy()
+        if arguments or self._open:
+            self._pack(packed, self._open, arguments)
         queue.start(self, packed)
 
     def _pack(self, packed: bytearray, writers: list[Writer], arguments: dict[str, Any]) -> None:
         try:
             for name, offset, write in writers:
                 write(packed, offset, arguments[name])
-        except (KeyError, TypeError, AttributeError, OverflowError, struct.error) as error:
+        except _REFUSALS as error:
             cause = "lacks" if name not in arguments else "cannot take its"
             raise TypeError(f"{self.source.name} {cause} {name}: {error!r}") from None
         if len(arguments) != len(writers):
@@ -132,7 +143,7 @@ class Device(ABC):
     """In one launch."""
 
     def __init__(self) -> None:
-        self._functions: dict[tuple[str, int], Any] = {}
+        self._programs: dict[tuple[str, int], Program] = {}
         self._foreseen: set[str] = set()
         self._modules: dict[bytes, Any] = {}
         """A driver may go on reading a binary, so the keys must live as long as the modules."""
@@ -143,14 +154,15 @@ class Device(ABC):
 
     def load(self, source: Source) -> Program:
         """Return a kernel, from memory, the cache or the compiler."""
-        if (key := (source.text, source.shared_bytes)) not in self._functions:
+        if not (program := self._programs.get(key := (source.text, source.shared_bytes))):
             binary = self.compiler.build(source.text)
             self._foreseen.add(source.text)
             with self.current():
                 if binary not in self._modules:
                     self._modules.setdefault(binary, self.load_module(binary))
-                self._functions[key] = self.find_function(self._modules[binary], source)
-        return Program(source, self._functions[key])
+                function = self.find_function(self._modules[binary], source)
+            program = self._programs[key] = Program(source, function)
+        return program if program.source is source else Program(source, program.function)
 
     def compile_ahead(self, sources: Iterable[Source]) -> None:
         """Start to compile, side by side, what `load` will be asked for."""

@@ -27,6 +27,8 @@ _lock = threading.Lock()
 
 def named_device(device: Any, argument: str = "device") -> Device:
     """Return the device for "cpu", "cuda", "hip" or a numbered GPU such as "cuda:1"."""
+    if type(device) is str and (known := _opened.get(device)):
+        return known
     platform, ordinal = _parse(device, argument)
     name = "cpu" if platform == "cpu" else f"{platform}:{ordinal or 0}"
     if name not in _opened:
@@ -41,6 +43,8 @@ def device_for(device: Any, *arrays: Array) -> Device:
     first = arrays[0]
     if not first.on_device:
         return named_device("cpu" if device is None else device)
+    if device is None and (known := _opened.get(f"{first.platform}:{first.ordinal}")):
+        return known  # The array has told all.
     platform, ordinal = (_platform_of(arrays), None) if device is None else _parse(device, "device")
     if platform == "cpu":
         raise SmmValueError(

@@ -19,7 +19,7 @@ from smm._stacks import hints
 from smm._stacks.kernels.cpu import CpuConfig
 from smm._stacks.kernels.family import Kernel, Parameters, render_kernel
 from smm._stacks.kernels.gpu import GpuConfig, GpuParameters, WarpTileConfig
-from smm._stacks.runs import Indices, Runs, longest_first
+from smm._stacks.runs import FewRuns, Indices, Runs, longest_first
 from smm._stacks.scaling import scale
 
 # On the CPU, work counts floating-point operations, and a fixed share for each entry.
@@ -92,24 +92,29 @@ class CpuLaunch(StackLaunch):
     The segments depend on the stack alone, so the bits do not depend on the number of threads.
     """
 
-    def __init__(self, device: Device, kernel: Kernel, runs: Runs) -> None:
-        config, problem, count = kernel.config, kernel.problem, len(runs.entries)
+    def __init__(self, device: Device, kernel: Kernel, runs: Runs | FewRuns) -> None:
+        config, problem, count = kernel.config, kernel.problem, runs.entries.shape[0]
         assert isinstance(config, CpuConfig)
-        work, parts = problem.flops + _ENTRY_OVERHEAD, ceil_div(_MOST_PARTS, config.cache_tiles)
-        length = max(_LEAST_SEGMENT, _WORK_PER_SEGMENT // work, ceil_div(count, parts))
-        segments = runs.segments(length)
-        self._program, self._runs = device.load(render_kernel(kernel)), len(runs)
-        self._entries, self._segments = device.upload(runs.entries), device.upload(segments.table)
-        self._tasks = len(segments.table) * config.cache_tiles
-        self._slots, self._slot_bytes = segments.slots * config.cache_tiles, config.partial_bytes
-        self._work = work * count
+        work, tiles = problem.flops + _ENTRY_OVERHEAD, config.cache_tiles
+        self._program, self._work = device.load(kernel.source), work * count
+        if isinstance(runs, FewRuns):
+            self._entries, self._segments = runs
+            self._runs, self._slots = runs.segments.shape[0], 0
+        else:
+            parts = ceil_div(_MOST_PARTS, tiles)
+            length = max(_LEAST_SEGMENT, _WORK_PER_SEGMENT // work, ceil_div(count, parts))
+            segments = runs.segments(length)
+            self._entries, self._segments = map(device.upload, (runs.entries, segments.table))
+            self._runs, self._slots = len(runs), segments.slots * tiles
+            self._slot_bytes = config.partial_bytes
+        self._tasks = self._segments.shape[0] * tiles
         # Threads wake one after another, so the time is least at a square root.
-        self._threads = min(self._tasks, max(1, math.isqrt(self._work // _WORK_PER_WAKING)))
+        self._threads = min(self._tasks, math.isqrt(self._work // _WORK_PER_WAKING) or 1)
         # Element offsets may name blocks of c that overlap, which threads would race on.
-        if problem.dbcsr and np.any(
-            np.diff(runs.entries[runs.bounds[:-1], 2]) < problem.block_sizes[2]
-        ):
-            self._threads = 1
+        if problem.dbcsr:
+            assert isinstance(runs, Runs)
+            if np.any(np.diff(runs.entries[runs.bounds[:-1], 2]) < problem.block_sizes[2]):
+                self._threads = 1
 
     def __call__(
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex

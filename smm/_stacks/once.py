@@ -8,16 +8,16 @@ from numpy.typing import ArrayLike
 
 from smm._core.arrays import DEFAULT_STREAM, Array
 from smm._core.checks import check_factor, check_stack_form, check_switch
-from smm._core.errors import SmmValueError, host_memory
+from smm._core.errors import CompileError, SmmValueError, host_memory
 from smm._core.libraries import is_device_array, look_at, note_written
 from smm._devices.device import Device, Queue
 from smm._devices.registry import device_for, on_host
 from smm._stacks import sorting
 from smm._stacks.kernels.family import Kernel, render_kernel
-from smm._stacks.launch import AtomicLaunch, PassingLaunch, StackLaunch, for_runs
+from smm._stacks.launch import AtomicLaunch, CpuLaunch, PassingLaunch, StackLaunch, for_runs
 from smm._stacks.plans import Output, checked_arrays, new_plan, run
 from smm._stacks.problem import Problem
-from smm._stacks.runs import checked_entries, count_distinct
+from smm._stacks.runs import checked_entries, count_distinct, few_runs
 from smm._stacks.selection.choice import recent_selector
 
 _ON_DEFAULT_STREAM = Array(None, 0, (0,), np.dtype(np.uint8), 0, stream=DEFAULT_STREAM)
@@ -56,8 +56,11 @@ def multiply_stack(
     arrays, problem = checked_arrays(a, b, c, op_a, op_b, deterministic)
     dtype, check = problem.numpy_dtype, check_switch("check", check)
     alpha, beta = check_factor("alpha", alpha, dtype), check_factor("beta", beta, dtype)
-    with host_memory():
+    try:
         multiply_once(arrays, problem, stack, alpha, beta, check, device, stream)
+    except MemoryError:
+        with host_memory():  # Only here, since entering it takes microseconds.
+            raise
     note_written(c)
     return c
 
@@ -69,8 +72,7 @@ def multiply_once(
     """Do as `multiply_stack`, given checked arrays and factors."""
     a, b, c = arrays
     if not c.on_device:
-        plan = new_plan(arrays, problem, stack, device, stream, once=True)
-        plan._run_from_host(a, b, c, alpha, beta, stream)
+        _multiply_from_host(arrays, problem, stack, alpha, beta, device, stream)
         return
     home, launch = device_for(device, c, a, b), None
     entries, runs = _on_gpu(home, stack, arrays, stream)
@@ -81,6 +83,27 @@ def multiply_once(
             kernel = recent_selector(home.target, home.model).choose(problem).kernel
             launch = _prepared(queue, kernel, arrays, entries, runs, check and runs is None)
         run(queue, launch, a, b, c, alpha, beta)
+
+
+def _multiply_from_host(
+    arrays: Sequence[Array], problem: Problem, stack: Any, alpha: complex, beta: complex,
+    device: Any, stream: Any,
+) -> None:  # fmt: skip
+    """A plan does this, unless making it would take longer than the product."""
+    a, b, c = arrays
+    home, launch = device_for(device, c), None
+    if home.is_host and (few := few_runs(stack, (a.shape[0], b.shape[0], c.shape[0]))):
+        try:
+            kernel = recent_selector(home.target, home.model).choose(problem).kernel
+            launch = CpuLaunch(home, kernel, few)
+        except CompileError:  # The plan will turn to a GPU, or report it.
+            pass
+    if launch:
+        with home.queue(stream) as queue:
+            run(queue, launch, a, b, c, alpha, beta)
+    else:
+        plan = new_plan(arrays, problem, stack, device, stream, once=True)
+        plan._run_from_host(a, b, c, alpha, beta, stream)
 
 
 def _on_gpu(

@@ -1,7 +1,6 @@
 """Stack products: planning them, and running a plan."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -25,7 +24,9 @@ from smm._stacks.selection.choice import Choice, recent_selector, selector
 
 Output = TypeVar("Output")
 
-_known_problem = functools.lru_cache(maxsize=4096)(make_problem)
+_MOST_PROBLEMS = 4096
+_problems: dict[Hashable, Problem] = {}
+"""For each form of a call that has passed the checks."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,19 @@ def checked_arrays(
 ) -> tuple[tuple[Array, Array, Array], Problem]:
     left, right, out = arrays = operand("a", a), operand("b", b), operand("c", c, output=True)
     check_apart(out, left, right)
-    return arrays, _problem_of(left, right, out, op_a, op_b, deterministic)
+    form = (
+        left.shape[1:], right.shape[1:], out.shape[1:], left.dtype, right.dtype, out.dtype,
+        op_a, op_b, deterministic,
+    )  # fmt: skip
+    is_plain = type(op_a) is type(op_b) is str and type(deterministic) is bool
+    problem = _problems.get(form) if is_plain else None
+    if not problem or max(left.shape[0], right.shape[0], out.shape[0]) > MAX_INDEX:
+        problem = _problem_of(left, right, out, op_a, op_b, deterministic)
+        if len(_problems) >= _MOST_PROBLEMS:
+            _problems.clear()
+        if is_plain:
+            _problems[form] = problem
+    return arrays, problem
 
 
 def new_plan(
@@ -227,4 +240,4 @@ def _problem_of(a: Array, b: Array, c: Array, op_a: Any, op_b: Any, deterministi
             f"({c.shape[0]}, {m}, {n})"
         )
     is_fixed = check_switch("deterministic", deterministic)
-    return _known_problem((m, n, k), common_dtype(a, b, c), op_a, op_b, is_fixed)
+    return make_problem((m, n, k), common_dtype(a, b, c), op_a, op_b, is_fixed)

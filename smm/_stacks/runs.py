@@ -1,12 +1,15 @@
 """Stacks of entries: checking them, sorting them into runs, and those into segments."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from smm._core.arrays import Array
 from smm._core.checks import as_integers, check_range, check_stack_form
 from smm._core.integers import starts_of
 from smm._core.limits import MAX_INDEX
@@ -16,6 +19,9 @@ Indices = NDArray[np.int32]
 SEGMENT_FIELDS = ("first", "end", "c", "slot", "part", "parts")
 """The columns of `Segments.table`, as `struct Segment` in the templates has them."""
 
+FEW_ENTRIES = 16
+
+_BLOCK_OF_C, _INT32 = itemgetter(2), np.dtype(np.int32)
 _BALANCED_WINDOW = 8192
 _SHORT = 1000
 
@@ -101,6 +107,39 @@ class Runs:
         table[:, 4] = part
         table[:, 5] = count
         return Segments(table, int(slots.sum()))
+
+
+class FewRuns(NamedTuple):
+    """A stack of up to `FEW_ENTRIES`, sorted and with a segment for each run, for the CPU."""
+
+    entries: Array
+    segments: Array
+
+
+def few_runs(stack: Any, block_counts: Sequence[int]) -> FewRuns | None:
+    """Return those for a tiny array of right entries, for which Python is quicker than NumPy."""
+    if type(stack) is not np.ndarray or stack.shape[1:] != (3,) or stack.dtype.kind not in "iu":
+        return None
+    if not 0 < (count := len(stack)) <= FEW_ENTRIES:
+        return None
+    (a_count, b_count, c_count), rows, last = block_counts, stack.tolist(), None
+    rows.sort(key=_BLOCK_OF_C)
+    entries, table = array("i"), array("i")
+    for place, (a, b, c) in enumerate(rows):
+        if not (0 <= a < a_count and 0 <= b < b_count and 0 <= c < c_count):
+            return None
+        entries.fromlist([a, b, c])
+        if c == last:
+            table[1 - len(SEGMENT_FIELDS)] = place + 1
+        else:
+            table.fromlist([place, place + 1, last := c, 0, 0, 1])
+    width = len(SEGMENT_FIELDS)
+    return FewRuns(_in_rows(entries, count, 3), _in_rows(table, len(table) // width, width))
+
+
+def _in_rows(words: "array[int]", *shape: int) -> Array:
+    pointer, length = words.buffer_info()
+    return Array(words, pointer, shape, _INT32, length * words.itemsize, False)
 
 
 def longest_first(segments: Segments) -> Segments:

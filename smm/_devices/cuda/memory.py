@@ -6,7 +6,7 @@ block matrices skip that, to keep launches cheap; instead, a dropped buffer is f
 
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 from cuda.bindings import driver as cu
@@ -18,6 +18,10 @@ from smm._devices.cuda.driver import call, failure, may_use_default_stream, new_
 from smm._devices.cuda.streams import Streams
 from smm._devices.gpu import IDLE_SHARE, Buffer
 
+SLAB_BYTES = 16 * 2**20
+"""Scratch memory that a stream keeps from one call to the next."""
+
+_MOST_SLABS = 4
 _MOST_IDLE_UPLOADS = 128 * 2**20
 _DROPPED_BETWEEN_CHECKS = 64 * 2**20
 _MOST_ABANDONED, _MOST_ABANDONED_BYTES = 64, 256 * 2**20
@@ -94,6 +98,8 @@ class Memory:
         """The bytes of uploads dropped since `settle` last gave any back."""
         self._abandoned: deque[Buffer] = deque()
         """Users have dropped these, but may still be working on them on any stream."""
+        self._slabs: dict[Hashable, Buffer] = {}
+        """For each order of queues, the one that no open queue has."""
 
     def allocate(self, nbytes: int, *, is_plain: bool = False) -> Buffer:
         """Return memory that any stream may use at once."""
@@ -139,6 +145,15 @@ class Memory:
 
         return self._insist(self._chained, attempt, nbytes)
 
+    def take_slab(self, order: Hashable) -> Buffer:
+        """Return memory for one queue alone, which work earlier in its order may still be using."""
+        return self._slabs.pop(order, None) or self.allocate(SLAB_BYTES)
+
+    def return_slab(self, order: Hashable, slab: Buffer) -> None:
+        if len(self._slabs) >= _MOST_SLABS:
+            self._slabs.clear()  # Their streams may be gone. The queues hold those still in use.
+        self._slabs[order] = slab
+
     def borrow(self, nbytes: int, stream: int) -> int | None:
         """Return memory that the caller frees on the same stream, if it is little and at hand."""
         if self._chained.handle is None or nbytes > _DROPPED_BETWEEN_CHECKS:
@@ -179,6 +194,7 @@ class Memory:
                     pointer = attempt(max(nbytes, 1))
                     break
                 except SmmMemoryError:
+                    self._slabs.clear()
                     if may_use_default_stream():
                         self.wait_for_all()
                     self._streams.release_finished()

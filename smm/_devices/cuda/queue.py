@@ -1,8 +1,8 @@
 """Launching on users' streams, in order with those of their arrays."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,11 +14,14 @@ from smm._core.errors import SmmValueError
 from smm._core.streams import stream_handle
 from smm._devices.cuda import driver, pycuda_route
 from smm._devices.cuda.driver import call
+from smm._devices.cuda.memory import SLAB_BYTES
 from smm._devices.device import Launch
-from smm._devices.gpu import GpuQueue, new_array
+from smm._devices.gpu import Buffer, GpuQueue, new_array
 
 if TYPE_CHECKING:
     from smm._devices.cuda.device import CudaDevice
+
+_ALIGNMENT = 256
 
 
 class CudaQueue(GpuQueue):
@@ -26,7 +29,10 @@ class CudaQueue(GpuQueue):
 
     device: "CudaDevice"
     _must_hold = False
-    _scratch: tuple[int, ...] = ()
+    _borrowed: tuple[int, ...] = ()
+    _slab: Buffer | None = None
+    _used = 0
+    """The bytes of the slab that have been handed out."""
     _producers: tuple[int, ...] = ()
     """The other streams that the arrays announce."""
 
@@ -75,10 +81,12 @@ class CudaQueue(GpuQueue):
 
     def __exit__(self, *failure: object) -> None:
         try:
-            for pointer in self._scratch:
+            for pointer in self._borrowed:
                 call(cu.cuMemFreeAsync, pointer, self._handle)
             if self._must_hold:
                 self._hold_all()
+            if self._slab:
+                self.device.memory.return_slab(self.order, self._slab)
         finally:
             if self._is_pushed:
                 self.device.context.pop()
@@ -101,13 +109,22 @@ class CudaQueue(GpuQueue):
         return array
 
     def scratch(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-        return new_array(self._borrow, shape, dtype)
-
-    def _borrow(self, nbytes: int) -> Any:
-        if self.is_capturing or not (pointer := self.device.memory.borrow(nbytes, self._handle)):
-            return self.empty(nbytes, np.uint8).owner
-        self._scratch += (pointer,)
-        return SimpleNamespace(pointer=pointer)
+        """Small arrays are cut from the stream's slab, and so ask nothing of the driver."""
+        shape, dtype = shape if isinstance(shape, tuple) else (shape,), np.dtype(dtype)
+        nbytes, memory = math.prod(shape) * dtype.itemsize, self.device.memory
+        if self.is_capturing:
+            return self.empty(shape, dtype)
+        if self._used + nbytes <= SLAB_BYTES:
+            if not self._slab:
+                self._slab = memory.take_slab(self.order)
+                self.hold(self._slab)
+            pointer = self._slab.pointer + self._used
+            self._used += nbytes + -nbytes % _ALIGNMENT
+        elif borrowed := memory.borrow(nbytes, self._handle):
+            self._borrowed += (pointer := borrowed,)
+        else:
+            return self.empty(shape, dtype)
+        return Array(None, pointer, shape, dtype, nbytes)
 
     def clear(self, array: Array) -> None:
         call(cu.cuMemsetD8Async, array.pointer, 0, array.nbytes, self._handle)
