@@ -21,8 +21,8 @@ from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
 from smm._core.libraries import look_at
 from smm._devices.parallel import team_kernel
+from smm._grouped.runs import gpu_block_kernel
 from smm._grouped.sizes import Sizes
-from smm._grouped.warps import gpu_block_kernel
 from smm._spgemm.foresight import product_sources
 from smm._spgemm.tiled.kernel import tile_config, tile_kernel
 from smm._stacks.kernels.direct import Direct

@@ -20,8 +20,8 @@ from emulator import PRIMITIVES, EmulatedDevice
 from smm._bench.ceilings import peak_kernel
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
+from smm._grouped.runs import gpu_block_kernel
 from smm._grouped.sizes import Sizes
-from smm._grouped.warps import gpu_block_kernel
 from smm._stacks.kernels.catalogue import all_guesses, by_rule
 from smm._stacks.kernels.direct import Direct
 from smm._stacks.kernels.family import Kernel, render_kernel

@@ -113,12 +113,21 @@ class WarpTile:
         return (self.row_fragments + self.column_fragments) * self.engine.stored.itemsize // 4
 
     @property
+    def parts_at_once(self) -> int:
+        """How many parts of a long run a warp has the registers to load together."""
+        return max(1, min(8, 32 // self.accumulator_registers))
+
+    def staging_bytes(self, m: int, n: int) -> int:
+        """Return the room for its share of a block with whole rows, at any alignment."""
+        return round_up(min(m, self.rows) * n * self.engine.stored.itemsize, 16) + 16
+
+    @property
     def paired_fragments(self) -> int:
         return self.row_fragments // 2 * 2 if self.engine.pairs_rows else 0
 
     @property
     def adjacent_columns(self) -> int:
         """The fragments whose columns interleave, so that a lane has neighbours side by side."""
-        if self.engine.name != "fma":
+        if self.engine.name != "fma" or 1 in (self.engine.rows, self.engine.columns):
             return 1
         return math.gcd(self.column_fragments, 16 // self.engine.value_bytes)

@@ -34,6 +34,26 @@ class CtaShape(NamedTuple):
     """The most in the ring. A power of two, and at most a warp's lanes."""
 
 
+class Spread(NamedTuple):
+    """Into how many segments a multiprocessor a list of tasks is cut, for one kernel."""
+
+    by_tiles: int
+    by_depth: int
+    """Fewer, since the parts of a tile must meet in memory."""
+
+
+class StagedShape(NamedTuple):
+    """The grouped kernel for large blocks: its warps, the tile of each, and its ring."""
+
+    warps_down: int
+    warps_across: int
+    warp_rows: int
+    warp_columns: int
+    depth: int
+    stages: int
+    resident: int
+
+
 class Fitted:
     """Measured on an H100."""
 
@@ -56,6 +76,17 @@ class Fitted:
     """Operations a byte. Beyond this, arithmetic rules, and the hints' instructions cost time."""
     fitting_share, kept_share = 0.7, 0.25
     """Of the cache: what it holds with no help, and what the kept blocks may take on average."""
+
+    # Lists of tasks. Work counts a step of k for each tile of a block.
+    spreads = Spread(128, 12), Spread(128, 32), Spread(256, 64)
+    """For large, middling and tiny blocks."""
+    least_part = 256
+    """Of a tile's work."""
+    minor_share = 4
+    """Smaller blocks join the large ones if they add no more than one part in so many."""
+    staged_shape = StagedShape(2, 2, 32, 32, 16, 3, 3)
+    atomic_sides, atomic_registers, atomic_warps = (8, 16, 24), 32, 20
+    """For unsorted tasks: the warp tiles, their loads, and the warps on a multiprocessor."""
 
     # Sparse patterns.
     most_mask_words = 2**26

@@ -7,7 +7,7 @@ kernels stays small.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from smm._core.limits import MAX_DIMENSION
+from smm._core.limits import MAX_DIMENSION, MAX_INDEX
 
 _MOST_EXACT_SIZES = 6
 
@@ -22,9 +22,15 @@ class Sizes(NamedTuple):
     def exact(self) -> int | None:
         return self.least if self.least == self.most else None
 
+    @property
+    def is_bounded(self) -> bool:
+        return self.most <= MAX_DIMENSION
+
     def __str__(self) -> str:
         return str(self.exact or f"{self.least} to {self.most}")
 
+
+ANY = Sizes(0, MAX_INDEX)
 
 _RANGES = (Sizes(1, 8), Sizes(9, 16), Sizes(17, 24), Sizes(25, 32), Sizes(33, MAX_DIMENSION))
 

@@ -6,7 +6,7 @@ It only computes. Costs are the elements that are fetched for one multiply-add.
 import math
 from typing import NamedTuple
 
-from smm._grouped.warps import largest_warp_tile
+from smm._grouped.warp_tiles import largest_warp_tile
 from smm._spgemm.factors import Factors
 from smm._spgemm.tiled.kernel import TileConfig
 

@@ -40,18 +40,16 @@ def product_sources(
         kernels += _tiled(dtype, tiles, is_filtered)
     else:
         yield from block_sources(target, dtype, a.rows, a.columns, b.columns)
-        kernels += _blockwise(target, dtype, is_filtered)
+        kernels += _blockwise(is_filtered)
     if is_filtered and finds_pattern:  # Small blocks of the result are then dropped.
         kernels += team_kernel("sparse/mark_blocks"), team_kernel("sparse/combine", dtype)
     for kernel in kernels:
         yield kernel(target)
 
 
-def _blockwise(target: Target, dtype: np.dtype[Any], is_filtered: bool) -> Iterator[TeamKernel]:
+def _blockwise(is_filtered: bool) -> Iterator[TeamKernel]:
     for step in ("count_pairs", "list_pairs"):
         yield team_kernel(f"spgemm/blockwise/{step}", filtered=is_filtered, group=MOST_GROUP_ROWS)
-    if target.platform != "c":
-        yield team_kernel("sparse/move", dtype, transposes=True)
 
 
 def _tiled(dtype: np.dtype[Any], config: TileConfig, is_filtered: bool) -> Iterator[TeamKernel]:

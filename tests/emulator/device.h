@@ -83,6 +83,10 @@ inline void atomic_add_if(bool wanted, float* to, float x) {
   if (wanted) *to += x;
 }
 
+inline void raise_to(unsigned long long* word, unsigned long long x) {
+  if (*word < x) *word = x;
+}
+
 struct Hint {
   bool evicts_first = false;
 };

@@ -7,8 +7,8 @@ import numpy as np
 from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._grouped.cpu_kernel import cpu_block_source
+from smm._grouped.runs import BlockKernel, gpu_block_kernel
 from smm._grouped.sizes import Sizes, size_classes
-from smm._grouped.warps import BlockKernel, gpu_block_kernel
 from smm._sparse.axis import Axis
 
 

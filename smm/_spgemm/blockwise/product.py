@@ -38,9 +38,8 @@ class BlockwiseProduct:
     def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
         if not self._tasks.length:
             return Values.zeros(queue, self._result, a.dtype)
-        c, start = Values.empty(queue, self._result, a.dtype), self._start_on_cpu
-        if not queue.device.is_host:
-            a, start = a.moved(queue, a.pattern, a.pattern.offsets, transposes=True), self._start
+        c = Values.empty(queue, self._result, a.dtype)
+        start = self._start_on_cpu if queue.device.is_host else self._start
         for batch in self._tasks.batches(queue):
             start(
                 queue, batch, pairs=batch.pairs, depths=batch.depths, a=a.data, b=b.data, c=c.data,
@@ -66,6 +65,4 @@ class BlockwiseProduct:
             parts = min(warp_tiles, ceil_div(warps, count))
             span = min(kernel.hiding.span, ceil_div(count, warps))
             grid = ceil_div(count, kernel.hiding.warps * span) * parts
-            queue.launch(
-                source, grid, tasks=tasks, task_count=count, span=span, parts=parts, **given
-            )
+            queue.launch(source, grid, runs=tasks, run_count=count, span=span, parts=parts, **given)

@@ -133,8 +133,7 @@ class Direct(GpuParameters):
 def _staging_bytes(problem: Problem, target: Target, tile: WarpTile, warps: int) -> int:
     """Return the room for a tile at any alignment, if TMA should add it to c."""
     m, n, _ = problem.triplet
-    elements = min(m, tile.rows) * n
-    size = 16 * ceil_div(elements * problem.itemsize, 16) + 16
+    elements, size = min(m, tile.rows) * n, tile.staging_bytes(m, n)
     can = target.has_tma and n <= tile.columns and warps * size <= _MOST_SHARED_BYTES
     pays = elements >= target.fitted.least_bulk_add and not problem.deterministic
     return size if can and pays else 0

@@ -86,11 +86,6 @@ class WarpTileConfig(GpuConfig):
     def geometry(self) -> dict[str, int]:
         return {**super().geometry, "partial_bytes": self.partial_bytes}
 
-    @property
-    def parts_at_once(self) -> int:
-        """How many parts of a long run a warp has the registers to load together."""
-        return max(1, min(8, 32 // self.tile.accumulator_registers))
-
 
 def warp_tile_fields(
     problem: Problem, target: Target, tile: WarpTile, down: int, across: int, *primitives: str

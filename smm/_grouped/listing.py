@@ -1,0 +1,118 @@
+"""Checking, sorting and cutting a table of tasks on the GPU. See templates/grouped/listing/."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from smm._codegen.source import Source
+from smm._codegen.targets import Target
+from smm._core.arrays import Array
+from smm._core.integers import ceil_div, round_up
+from smm._devices.device import Device, Queue
+from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
+from smm._grouped.kernels import CLASSES, grouped_config
+from smm._grouped.problem import table_arguments
+from smm._stacks.sorting import ascending_order, ordering_sources
+
+_STEPS = ("survey", "sum_chunks", "gather", "cut")
+_LEAST_CHUNK = 128
+_TERM_WORDS, _SEGMENT_WORDS = 4, 6
+_WORD = np.dtype(np.int64)
+
+Allocate = Callable[[int | tuple[int, ...], DTypeLike], Array]
+
+
+class Class(NamedTuple):
+    """The list of one class of blocks."""
+
+    tasks: int
+    work: int
+    work_as_large: int
+    first_segment: int
+    segments: int
+    slots: int
+
+
+class Tally(NamedTuple):
+    """What the device has found, in the order of its words there."""
+
+    is_wrong: int
+    covered: int
+    """The elements of c that the tasks name."""
+    classes: list[Class]
+
+
+class Lists(NamedTuple):
+    """The arguments of the kernels that sum segments."""
+
+    terms: Array
+    segments: Array
+    tally: Array
+
+    def wait(self, queue: Queue) -> Tally:
+        words = queue.download(self.tally)
+        classes = words[2:].reshape(len(CLASSES), -1).tolist()
+        return Tally(int(words[0]), int(words[1]), [Class(*each) for each in classes])
+
+
+def upper_bounds(device: Device, count: int) -> list[Class]:
+    """Return the most segments and slots that so many tasks can give each class."""
+    cores = device.multiprocessors
+    return [
+        Class(count, 0, 0, 0, count + each.by_tiles * cores, each.by_depth * cores)
+        for each in device.target.fitted.spreads
+    ]
+
+
+def listing_sources(
+    target: Target, dtype: np.dtype[Any], index: np.dtype[Any], c_length: int
+) -> Iterator[Source]:
+    yield from (kernel(target) for kernel in _kernels(target, dtype, index))
+    yield from ordering_sources(target, _WORD, c_length)
+
+
+def make_lists(
+    queue: Queue, dtype: np.dtype[Any], tasks: Array, lengths: tuple[int, int, int],
+    allocate: Allocate,
+) -> Lists:  # fmt: skip
+    """Start to write the lists, into what `allocate` gives. Wrong tasks leave them empty."""
+    device, count, c_length = queue.device, tasks.shape[0], lengths[2]
+    survey, sum_chunks, gather, cut = _kernels(device.target, dtype, tasks.dtype)
+    rows = count + sum(each.segments - count for each in upper_bounds(device, count))
+    terms, segments = allocate((count, _TERM_WORDS), _WORD), allocate((rows, _SEGMENT_WORDS), _WORD)
+    queue.clear(tally := allocate(2 + len(CLASSES) * len(Class._fields), _WORD))
+
+    # A team walks through a chunk, and through the sums of all chunks, so the two should be alike.
+    chunk = round_up(math.isqrt(count), _LEAST_CHUNK)
+    chunks, table = ceil_div(count, chunk), table_arguments(tasks) | {"chunk": chunk}
+    keys, blocks, chunk_work = (queue.scratch(size, _WORD) for size in (count, count, chunks))
+    found: dict[str, Any] = {"c_length": c_length, "tally": tally}
+    parallel_for(
+        queue, survey, chunks, 0, **table, a_length=lengths[0], b_length=lengths[1], keys=keys,
+        **found,
+    )  # fmt: skip
+
+    order = ascending_order(queue, keys, c_length)
+    (step,) = order.strides or (order.dtype.itemsize,)
+    ordered: dict[str, Any] = {"order": order, "chunk_work": chunk_work}
+    ordered["order_step"] = step // order.dtype.itemsize
+    parallel_for(queue, sum_chunks, chunks, 0, **table, **ordered)
+    found |= {"terms": terms, "blocks": blocks}
+    parallel_for(queue, gather, chunks, 0, **table, **ordered, keys=keys, **found)
+
+    table["chunk"] = device.target.warp
+    parallel_for(
+        queue, cut, ceil_div(count, device.target.warp), 0, **table, segments=segments,
+        multiprocessors=device.multiprocessors, **found,
+    )  # fmt: skip
+    return Lists(terms, segments, tally)
+
+
+@functools.cache
+def _kernels(target: Target, dtype: np.dtype[Any], index: np.dtype[Any]) -> list[TeamKernel]:
+    config = grouped_config(target, dtype)
+    return [team_kernel(f"grouped/listing/{step}", index=index, config=config) for step in _STEPS]
