@@ -5,6 +5,7 @@ from smm._batches.bmm import bmm
 from smm._core.errors import CompileError, DeviceError, SmmError
 from smm._core.version import __version__
 from smm._devices.registry import synchronize
+from smm._grouped.plans import TaskPlan, multiply_tasks, plan_tasks
 from smm._layout.packing import pack, unpack
 from smm._matrix.matrix import BlockMatrix
 from smm._matrix.products import MatmulPlan, matmul, plan_matmul, vdot
@@ -20,15 +21,18 @@ __all__ = [
     "PlanInfo",
     "SmmError",
     "StackPlan",
+    "TaskPlan",
     "__version__",
     "bmm",
     "dbcsr",
     "distributed",
     "matmul",
     "multiply_stack",
+    "multiply_tasks",
     "pack",
     "plan_matmul",
     "plan_stack",
+    "plan_tasks",
     "render",
     "synchronize",
     "unpack",

@@ -23,11 +23,15 @@ MATRIX = """
 NAMES = {
     "smm": """
         __version__; dbcsr; distributed; SmmError; CompileError; DeviceError
-        StackPlan; PlanInfo; BlockMatrix; MatmulPlan
+        StackPlan; PlanInfo; TaskPlan; BlockMatrix; MatmulPlan
         multiply_stack(a, b, c, stack, *, alpha=1, beta=1, op_a='N', op_b='N', \
             deterministic=True, check=True, device=None, stream=None)
         plan_stack(a, b, c, stack, *, op_a='N', op_b='N', deterministic=True, device=None, \
             stream=None)
+        multiply_tasks(a, b, c, tasks, *, alpha=1, beta=1, op_a='N', op_b='N', coefficients=None, \
+            deterministic=True, check=True, device=None, stream=None)
+        plan_tasks(a, b, c, tasks, *, op_a='N', op_b='N', coefficients=None, deterministic=True, \
+            device=None, stream=None)
         bmm(a, b, *, out=None, alpha=1, beta=0, stream=None)
         pack(matrix, tile, *, transpose_inner=False, transpose_outer=False, stream=None)
         unpack(tiles, shape, *, transpose_inner=False, transpose_outer=False, stream=None)
@@ -42,6 +46,7 @@ NAMES = {
     """,
     "distributed": "DistributedMatrix; local_device(comm=None)",
     "StackPlan": "info; __call__(a, b, c, *, alpha=1, beta=1, stream=None)",
+    "TaskPlan": "__call__(a, b, c, *, alpha=1, beta=1, stream=None)",
     "PlanInfo": "device; source; parameters",
     "MatmulPlan": "__call__(A, B, *, alpha=1, beta=0, out=None, stream=None)",
     "BlockMatrix": f"""{MATRIX}
@@ -64,6 +69,7 @@ OWNERS = {
     "dbcsr": (smm.dbcsr, "api"),
     "distributed": (smm.distributed, "api"),
     "StackPlan": (smm.StackPlan, "api"),
+    "TaskPlan": (smm.TaskPlan, "tasks"),
     "PlanInfo": (smm.PlanInfo, "api"),
     "MatmulPlan": (smm.MatmulPlan, "block-matrices"),
     "BlockMatrix": (smm.BlockMatrix, "block-matrices"),

@@ -9,7 +9,7 @@ from smm._devices.device import Queue
 from smm._devices.parallel import parallel_for
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
-from smm._spgemm.blockwise.kernels import block_sources, gpu_block_kernels
+from smm._spgemm.blockwise.kernels import block_sources, cpu_kernel, gpu_block_kernels
 from smm._spgemm.blockwise.tasks import TaskBatch, TaskList
 from smm._spgemm.factors import Factors
 
@@ -51,9 +51,11 @@ class BlockwiseProduct:
     def _start_on_cpu(self, queue: Queue, batch: TaskBatch, **given: Any) -> None:
         depth, result = self._inner.distinct[-1], self._result
         work = batch.pairs.shape[0] * depth * result.elements // len(result) // 8
+        dtype = given["c"].dtype
+        arithmetic, source = cpu_kernel(queue.device.target, dtype, result.rows, result.columns)
         parallel_for(
-            queue, lambda _: self._sources[0], batch.tasks.shape[0], work, task_list=batch.tasks,
-            depth=depth, **given,
+            queue, lambda _: source, batch.tasks.shape[0], work, task_list=batch.tasks,
+            scratch_bytes=arithmetic.workspace_bytes, depth=depth, **given,
         )  # fmt: skip
 
     def _start(self, queue: Queue, batch: TaskBatch, **given: Any) -> None:

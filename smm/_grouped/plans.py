@@ -1,0 +1,221 @@
+"""Products of tasks of mixed shapes: for one call, or planned for many."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from smm._core.arrays import Array, check_apart, common_dtype
+from smm._core.checks import as_integers, check_factor, check_switch
+from smm._core.errors import SmmTypeError, SmmValueError, host_memory
+from smm._core.libraries import for_numpy, is_device_array, look_at, note_written, operand
+from smm._devices.device import Device
+from smm._devices.registry import device_for
+from smm._grouped.cpu import CpuTaskLaunch
+from smm._grouped.tasks import (
+    FIELDS,
+    TaskRuns,
+    check_coefficients_shape,
+    check_tasks_form,
+    converted_coefficients,
+)
+from smm._stacks.launch import StackLaunch
+from smm._stacks.plans import Output, run
+from smm._stacks.problem import check_op
+
+
+class _Request(NamedTuple):
+    """What a launch is made from. Of the tasks, only the form has been checked."""
+
+    tasks: Any
+    coefficients: Any
+    lengths: tuple[int, int, int]
+    dtype: np.dtype[Any]
+    op_a: str
+    op_b: str
+    deterministic: bool
+
+
+class TaskPlan:
+    """Tasks, prepared for many products. Get one from `plan_tasks`, never by calling this class.
+
+    A plan owns a copy of its tasks and coefficients. Any thread may call it, on any stream.
+    """
+
+    def __init__(self, device: Device, request: _Request, launch: StackLaunch | None) -> None:
+        self._device, self._launch = device, launch
+        self._dtype, self._lengths = request.dtype, request.lengths
+
+    def __repr__(self) -> str:
+        a, b, c = self._lengths
+        return f"<TaskPlan for {self._dtype} a[{a}] b[{b}] c[{c}] on {self._device.name}>"
+
+    def __reduce__(self) -> Any:
+        raise SmmTypeError("a plan cannot be pickled or copied; call plan_tasks where it is needed")
+
+    def __call__(
+        self,
+        a: Any,
+        b: Any,
+        c: Output,
+        *,
+        alpha: complex = 1,
+        beta: complex = 1,
+        stream: Any = None,
+    ) -> Output:
+        """Run the product on any arrays of the planned lengths and dtype. Update and return c."""
+        arrays, dtype = _buffers(a, b, c), self._dtype
+        for each, length in zip(arrays, self._lengths, strict=True):
+            if each.dtype != dtype:
+                raise SmmTypeError(
+                    f"{each.name} has dtype {each.dtype}, but the plan is for {dtype}; plan again"
+                )
+            if each.nbytes != length * dtype.itemsize:
+                raise SmmValueError(
+                    f"{each.name} has {math.prod(each.shape)} elements, but the plan is for "
+                    f"{length}; plan again"
+                )
+        alpha, beta = check_factor("alpha", alpha, dtype), check_factor("beta", beta, dtype)
+        if arrays[2].on_device and self._device.is_host:
+            raise SmmValueError("c is on a GPU, but the plan is for the CPU; plan again")
+        note_written(c)
+        with host_memory():
+            self._run(arrays, alpha, beta, stream)
+        return c
+
+    def _run(self, arrays: Sequence[Array], alpha: complex, beta: complex, stream: Any) -> None:
+        device, (a, b, c) = self._device, arrays
+        if c.on_device or device.is_host:
+            with device.queue(stream, c, a, b) as queue:
+                run(queue, self._launch, a, b, c, alpha, beta)
+            return
+        copies = [device.upload(each.owner) for each in arrays]
+        self._run(copies, alpha, beta, stream)
+        c.owner[...] = device.download(copies[2], stream)
+        del copies
+        device.free_dropped()
+
+
+def multiply_tasks(
+    a: Any,
+    b: Any,
+    c: Output,
+    tasks: ArrayLike,
+    *,
+    alpha: complex = 1,
+    beta: complex = 1,
+    op_a: str = "N",
+    op_b: str = "N",
+    coefficients: ArrayLike | None = None,
+    deterministic: bool = True,
+    check: bool = True,
+    device: str | None = None,
+    stream: Any = None,
+) -> Output:
+    """Scale c by beta, then add `alpha * coefficient * A @ B` to each task's block; return c.
+
+    Args:
+        a, b, c: Buffers of row-major blocks: C-contiguous arrays of one dtype and any shape, from
+            NumPy or any library with DLPack. They are taken flat, and used in place.
+        tasks: Rows (m, n, k, offset in a, offset in b, offset in c), in any order, on the host or
+            on a GPU. Offsets count elements from 0. Blocks of c must be the same or apart.
+        alpha, beta: Factors. With alpha 0, a and b are not read; with beta 0, c is not.
+        op_a, op_b: "N", "T" if that operand's blocks are stored transposed, or "C" to conjugate
+            them too.
+        coefficients: A factor for each task, on the host or on a GPU.
+        deterministic: False allows atomic adds, whose rounding varies from run to run.
+        check: Whether to wait for tasks that are on the arrays' GPU, and check them. Any others
+            are always checked.
+        device: "cpu", "cuda", "hip" or a numbered GPU such as "cuda:1". By default the work runs
+            where the arrays are.
+        stream: A GPU stream or its handle. By default, the one that the arrays are on.
+    """
+    with host_memory():
+        arrays, check = _buffers(a, b, c), check_switch("check", check)
+        request = _request(arrays, tasks, coefficients, op_a, op_b, deterministic)
+        alpha = check_factor("alpha", alpha, request.dtype)
+        beta = check_factor("beta", beta, request.dtype)
+        _new_plan(arrays, request, device, stream)._run(arrays, alpha, beta, stream)
+    note_written(c)
+    return c
+
+
+def plan_tasks(
+    a: Any,
+    b: Any,
+    c: Any,
+    tasks: ArrayLike,
+    *,
+    op_a: str = "N",
+    op_b: str = "N",
+    coefficients: ArrayLike | None = None,
+    deterministic: bool = True,
+    device: str | None = None,
+    stream: Any = None,
+) -> TaskPlan:
+    """Check and sort tasks, and divide their work, once for many products.
+
+    The arguments are those of `multiply_tasks`. The values of a, b and c are not read, and
+    `stream` only says where tasks and coefficients on the GPU may still be being written.
+    """
+    with host_memory():
+        arrays = _buffers(a, b, c)
+        request = _request(arrays, tasks, coefficients, op_a, op_b, deterministic)
+        return _new_plan(arrays, request, device, stream)
+
+
+def _buffers(a: Any, b: Any, c: Any) -> tuple[Array, Array, Array]:
+    left, right, out = arrays = operand("a", a), operand("b", b), operand("c", c, output=True)
+    check_apart(out, left, right)
+    return arrays
+
+
+def _request(
+    arrays: Sequence[Array], tasks: Any, coefficients: Any, op_a: Any, op_b: Any, deterministic: Any
+) -> _Request:
+    """Its tasks and coefficients are each an `Array` on a GPU, or else a NumPy array."""
+    dtype = np.dtype(common_dtype(*arrays))
+    ops = check_op("op_a", op_a), check_op("op_b", op_b)
+    op_a, op_b = ("T" if op == "C" and dtype.kind != "c" else op for op in ops)
+    if type(tasks) is not np.ndarray and is_device_array(tasks):
+        tasks = look_at(tasks, "tasks")
+    else:
+        tasks = as_integers("tasks", for_numpy("tasks", tasks), (0, FIELDS))
+    check_tasks_form(tasks.shape, tasks.dtype)
+    if coefficients is not None:
+        coefficients = _checked_coefficients(coefficients, tasks.shape[0], arrays[2])
+    a, b, c = (each.nbytes // dtype.itemsize for each in arrays)
+    is_fixed = check_switch("deterministic", deterministic)
+    return _Request(tasks, coefficients, (a, b, c), dtype, op_a, op_b, is_fixed)
+
+
+def _checked_coefficients(given: Any, count: int, c: Array) -> Array | NDArray[Any]:
+    if not is_device_array(given):
+        return converted_coefficients(for_numpy("coefficients", given), count, c.dtype)
+    found = operand("coefficients", given)
+    check_coefficients_shape(found.shape, count)
+    common_dtype(c, found)
+    if c.on_device:
+        check_apart(c, found)
+    return found
+
+
+def _new_plan(arrays: Sequence[Array], request: _Request, device: Any, stream: Any) -> TaskPlan:
+    a, b, c = arrays
+    home = device_for(device, c, a, b)
+    if not home.is_host:
+        raise SmmValueError("tasks run only on the CPU; pass host arrays")
+    return TaskPlan(home, request, _cpu_launch(home, request, stream))
+
+
+def _cpu_launch(cpu: Device, request: _Request, stream: Any) -> StackLaunch | None:
+    if not len(runs := TaskRuns(_downloaded(request.tasks, stream), request.lengths)):
+        return None
+    coefficients = _downloaded(request.coefficients, stream)
+    return CpuTaskLaunch(cpu, runs, coefficients, request.dtype, request.op_a, request.op_b)
+
+
+def _downloaded(data: Any, stream: Any) -> Any:
+    return device_for(None, data).download(data, stream) if isinstance(data, Array) else data
