@@ -1,5 +1,6 @@
 """`multiply_stack` on a GPU, which checks, sorts and cuts its stack there."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -7,14 +8,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from cases import assert_close, get, make_case, put, reference, seeded
+from emulator import EmulatedDevice
 from hypothesis import given
 from hypothesis import strategies as st
 
 import smm
+from smm._codegen.compilers import Nvcc
+from smm._codegen.targets import gpu_target
+from smm._core.libraries import look_at
 from smm._devices import registry
 from smm._stacks.problem import make_problem
 from smm._stacks.runs import FEW_ENTRIES, Runs
-from smm._stacks.sorting import Limits, SortedStack, ascending_order
+from smm._stacks.sorting import SortedStack, ascending_order, room_to_cut, sorting_sources
 
 PROBLEM, RUNS = make_problem((3, 2, 4)), (1, 3, 70, 2, 1, 33)
 
@@ -27,7 +32,7 @@ def gpu(request):
 
 @seeded(25)
 @given(
-    count=st.integers(1, 400),
+    count=st.integers(1, 400) | st.sampled_from([1024, 1025, 3000]),
     blocks=st.sampled_from([1, 2, 7, 1024, 1025, 2**20, 2**31 - 1]),
     distinct=st.integers(1, 300),
     length=st.integers(1, 40),
@@ -37,10 +42,11 @@ def test_the_device_finds_the_segments_that_the_host_does(gpu, count, blocks, di
     c = rng.choice(np.append(rng.integers(blocks, size=distinct), blocks - 1), count)
     stack = np.stack([np.arange(count), rng.integers(9, size=count), c], axis=1, dtype=np.int32)
     with gpu.queue() as queue:
-        limits = Limits(0, count - 1, 8, blocks - 1)
-        ordered = SortedStack(queue, gpu.upload(stack), limits, check=True)
-        table = queue.download(ordered.cut(length, min(count, blocks), pads=True))
-        entries, tally = queue.download(ordered.entries), ordered.tally()
+        cut = room_to_cut(queue, count, length, min(count, blocks), tickets=count, pads=True)
+        ordered = SortedStack(queue, gpu.upload(stack), (count - 1, 8, blocks - 1), cut, check=True)
+        tally = ordered.tally()
+        entries, table, tickets = map(queue.download, (ordered.entries, cut.segments, cut.tickets))
+    assert not tickets.any()
     runs = Runs(stack)
     np.testing.assert_array_equal(entries, runs.entries)
     expected = runs.segments(length)
@@ -76,6 +82,38 @@ def test_keys_get_their_stable_ascending_order(gpu, dtype, most, count):
     np.testing.assert_array_equal(order_of_column(gpu, table, most), expected)
 
 
+@pytest.mark.parametrize("most", [700, 2**14])
+def test_a_long_stack_is_counted_by_a_launch_of_its_own(gpu, most):
+    stack = np.random.default_rng(0).integers(most, size=(33_000, 3), endpoint=True)
+    with gpu.queue() as queue:
+        cut = room_to_cut(queue, len(stack), 3, most + 1)
+        ordered = SortedStack(queue, gpu.upload(stack), (most,) * 3, cut, check=True)
+        tally, entries = ordered.tally(), queue.download(ordered.entries)
+    segments = (runs := Runs(stack)).segments(3)
+    assert tally == (0, segments.slots, len(segments.table), len(runs))
+    np.testing.assert_array_equal(entries, runs.entries)
+
+
+@pytest.mark.parametrize("blocks", [3, 1500])
+def test_a_stack_of_nonsense_stays_inside_its_tables(gpu, blocks):
+    a, c = gpu.upload(np.ones((1, 2, 2))), gpu.upload(np.zeros((blocks, 2, 2)))
+    stack = np.random.default_rng(0).choice([-1, 2047, *range(0, 2**31, 2**20 + 1)], (2500, 3))
+    with pytest.raises(IndexError):
+        smm.multiply_stack(a, a, c, gpu.upload(stack))
+    assert gpu.download(smm.multiply_stack(a, a, c, gpu.upload(0 * stack[:2]))).sum() == 16
+
+
+def test_a_wavefront_of_64_lanes_sorts_and_cuts(emulated):
+    gpu = EmulatedDevice("gfx90a", seed=1)
+    for most in (900, 3000):
+        stack = np.random.default_rng(0).integers(most, size=(2500, 3), endpoint=True)
+        with gpu.queue() as queue:
+            cut = room_to_cut(queue, len(stack), 2, min(most + 1, len(stack)))
+            ordered = SortedStack(queue, gpu.upload(stack), (most,) * 3, cut, check=True)
+            assert ordered.tally().segments == len(Runs(stack).segments(2).table)
+            np.testing.assert_array_equal(queue.download(ordered.entries), Runs(stack).entries)
+
+
 def test_keys_out_of_range_still_get_a_permutation(gpu):
     table = np.random.default_rng(0).integers(-(2**63), 2**63, size=(300, 2))
     assert sorted(order_of_column(gpu, table, 2**40)) == list(range(300))
@@ -100,7 +138,15 @@ def test_open_queues_of_one_stream_share_no_scratch_memory(driver):
     assert pointers[1] == earlier.pointer
 
 
-@pytest.mark.parametrize("unnamed", [0, 500])
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_nvcc_takes_the_kernels_of_a_long_stack():
+    stack = look_at(np.zeros((50_000, 3), np.uint16))
+    sources = sorting_sources(gpu_target("cuda", "sm_90"), stack, cuts=True)
+    binary = Nvcc("sm_90").compile("\n".join(source.text for source in sources))
+    assert not [source.name for source in sources if source.name.encode() not in binary]
+
+
+@pytest.mark.parametrize("unnamed", [0, 500, 2000])
 @pytest.mark.parametrize("side", ["host", "device"])
 def test_the_bits_are_those_of_a_plan(gpu, side, unnamed):
     a, b, c, stack = make_case(PROBLEM, RUNS)
@@ -119,6 +165,7 @@ def test_an_unchecked_call_never_waits(gpu, runs, deterministic, monkeypatch):
     a, b, c, stack = (put(gpu, each.copy()) for each in host)
     with monkeypatch.context() as patch:
         patch.setattr("smm._devices.gpu.GpuQueue.download", None)
+        patch.setattr(SortedStack, "tally", None)
         smm.multiply_stack(
             a, b, c, stack, alpha=2, beta=3, deterministic=deterministic, check=False
         )

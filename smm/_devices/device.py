@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from smm._codegen.building import Compiler
@@ -15,6 +16,8 @@ from smm._codegen.source import Source, Writer
 from smm._codegen.targets import Target
 from smm._core.arrays import DEFAULT_STREAM, Array
 from smm._core.memo import remembered
+
+MAILBOX_WORDS = 4
 
 _REFUSALS = KeyError, TypeError, AttributeError, OverflowError, struct.error
 _NO_WRITERS: list[Writer] = []
@@ -97,6 +100,16 @@ class Queue(ABC):
     def scratch(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         """Do the same more cheaply, for an array that is of no use once the queue is closed."""
         return self.empty(shape, dtype)
+
+    def mailbox(self) -> Array:
+        """Return a few words of zeros, in which kernels leave what the host will `collect`."""
+        self.clear(words := self.scratch(MAILBOX_WORDS, np.uint32))
+        return words
+
+    def collect(self, mailbox: Array) -> list[int]:
+        """Wait for the work so far, and return the words of a mailbox, which is then gone."""
+        words: list[int] = self.download(mailbox).tolist()
+        return words
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         self.clear(array := self.empty(shape, dtype))

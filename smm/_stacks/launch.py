@@ -21,6 +21,7 @@ from smm._stacks.kernels.family import Kernel, Parameters, render_kernel
 from smm._stacks.kernels.gpu import GpuConfig, GpuParameters, WarpTileConfig
 from smm._stacks.runs import FewRuns, Indices, Runs, longest_first
 from smm._stacks.scaling import scale
+from smm._stacks.sorting import Cut, Tally, room_to_cut
 
 # On the CPU, work counts floating-point operations, and a fixed share for each entry.
 _ENTRY_OVERHEAD = 256
@@ -227,30 +228,32 @@ class DeterministicLaunch(_GpuLaunch):
 
 
 class PassingLaunch(_GpuLaunch):
-    """The same for a stack that the device has cut. It lives in one queue's scratch memory."""
+    """The same for a stack that the device cuts. It lives in one queue's scratch memory."""
 
-    def bind(
-        self,
-        queue: Queue,
-        entries: Array,
-        segments: Array,
-        tasks: int,
-        slots: int,
-        runs: int | None,
-    ) -> None:
-        """The tasks and slots may be upper bounds, if segments of zeros fill the table."""
-        config, tickets, partials = self._config, None, None
-        assert isinstance(config, WarpTileConfig)
-        if slots := slots * config.warp_tiles:
-            partials = queue.scratch(slots * config.tile.accumulators * config.warp, config.summed)
-            queue.clear(tickets := queue.scratch(slots, np.uint32))
-        self._runs, self._launch = runs, Launch(
-            self._program, self._grid(tasks), tasks=tasks, entries=entries, segments=segments,
-            partials=partials, tickets=tickets,
-        )  # fmt: skip
+    def room(self, queue: Queue, count: int, most_runs: int) -> Cut:
+        """Return the cut that this kernel needs of a stack."""
+        length = self.task_entries
+        # The run that takes the most slots for its length has one entry too many for a single part.
+        self._most_slots = 2 * count // (length + 1)
+        tickets, pads = self._most_slots * self._config.warp_tiles, self._kernel.padded
+        self._cut = room_to_cut(queue, count, length, most_runs, tickets=tickets, pads=pads)
+        return self._cut
+
+    def bind(self, entries: Array, runs: int | None, tally: Tally | None = None) -> None:
+        """Without a tally the launch is for upper bounds, and the kernel must be padded."""
+        self._entries, self._runs = entries, runs
+        self._tasks = tally.segments if tally else self._cut.rows
+        self._slots = tally.slots if tally else self._most_slots
 
     def __call__(
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
     ) -> None:
-        beta = _fused_beta(queue, c, beta, self._runs)
-        self._launch(queue, a=a, b=b, c=c, alpha=alpha, beta=beta)
+        config, grid, partials = self._config, self._grid(self._tasks), None
+        assert isinstance(config, WarpTileConfig)
+        if slots := self._slots * config.warp_tiles:
+            partials = queue.scratch(slots * config.tile.accumulators * config.warp, config.summed)
+        Launch(
+            self._program, grid, a=a, b=b, c=c, alpha=alpha,
+            beta=_fused_beta(queue, c, beta, self._runs), tasks=self._tasks, entries=self._entries,
+            segments=self._cut.segments, partials=partials, tickets=self._cut.tickets,
+        )(queue)  # fmt: skip

@@ -12,13 +12,13 @@ from smm._core.errors import CompileError, SmmValueError, host_memory
 from smm._core.libraries import is_device_array, look_at, note_written
 from smm._devices.device import Device, Queue
 from smm._devices.registry import device_for, on_host
-from smm._stacks import sorting
-from smm._stacks.kernels.family import Kernel, render_kernel
+from smm._stacks.kernels.family import Kernel
 from smm._stacks.launch import AtomicLaunch, CpuLaunch, PassingLaunch, StackLaunch, for_runs
 from smm._stacks.plans import Output, checked_arrays, new_plan, run
 from smm._stacks.problem import Problem
 from smm._stacks.runs import checked_entries, count_distinct, few_runs
 from smm._stacks.selection.choice import recent_selector
+from smm._stacks.sorting import SortedStack, can_read, sorting_sources
 
 _ON_DEFAULT_STREAM = Array(None, 0, (0,), np.dtype(np.uint8), 0, stream=DEFAULT_STREAM)
 
@@ -116,7 +116,7 @@ def _on_gpu(
         is_here = (
             found.ordinal == arrays[0].ordinal is not None or device_for(None, found) is device
         )
-        if is_here and sorting.can_read(found):
+        if is_here and can_read(found):
             return found, None
     entries = checked_entries(on_host("stack", stack, stream), [each.shape[0] for each in arrays])
     return device.upload(entries), count_distinct(entries[:, 2])
@@ -131,43 +131,39 @@ def _prepared(
     check: bool,
 ) -> StackLaunch:
     """Return a launch for this queue alone. Only a check waits, and then learns the exact sizes."""
-    device, count, counts = queue.device, stack.shape[0], [each.shape[0] for each in arrays]
-    if not all(counts):
-        _refuse(queue, stack, counts)
-    most_runs, is_deterministic = runs or min(count, counts[2]), kernel.problem.deterministic
+    (a, b, c), device, count = arrays, queue.device, stack.shape[0]
+    most = a.shape[0] - 1, b.shape[0] - 1, c.shape[0] - 1
+    if -1 in most:
+        _refuse(queue, stack, arrays)
+    most_runs, is_deterministic = runs or min(count, c.shape[0]), kernel.problem.deterministic
     likely = for_runs(kernel, count / most_runs, padded=is_deterministic and not check)
-    device.compile_ahead(
-        (
-            render_kernel(likely),
-            *sorting.sorting_sources(device.target, stack, cuts=is_deterministic),
-        )
-    )
-    limits = sorting.Limits(0, counts[0] - 1, counts[1] - 1, counts[2] - 1)
-    ordered = sorting.SortedStack(queue, stack, limits, check=check)
+    needed = sorting_sources(device.target, stack, most[2], cuts=is_deterministic)
+    device.compile_ahead((likely.source, *needed))
     if not is_deterministic:
+        ordered = SortedStack(queue, stack, most, check=check)
+        atomic = AtomicLaunch(device, likely, ordered.entries)
         if check and ordered.tally().is_wrong:
-            _refuse(queue, stack, counts)
-        return AtomicLaunch(device, likely, ordered.entries)
+            _refuse(queue, stack, arrays)
+        return atomic
 
     launch = PassingLaunch(device, likely, count)
-    segments = ordered.cut(launch.task_entries, most_runs, pads=not check)
+    ordered = SortedStack(queue, stack, most, launch.room(queue, count, most_runs), check=check)
     if check:
         tally = ordered.tally()
         if tally.is_wrong:
-            _refuse(queue, stack, counts)
-        if for_runs(kernel, count / tally.runs) is likely:
-            launch.bind(queue, ordered.entries, segments, tally.segments, tally.slots, tally.runs)
+            _refuse(queue, stack, arrays)
+        runs = tally.runs
+        if runs == most_runs or for_runs(kernel, count / runs) is likely:
+            launch.bind(ordered.entries, runs, tally)
             return launch
-        runs = tally.runs  # They are fewer and longer than was likely.
+        # The runs are fewer and longer than was likely.
         launch = PassingLaunch(device, for_runs(kernel, count / runs, padded=True), count)
-        segments = ordered.cut(launch.task_entries, runs, pads=True)
-    # The run that takes the most slots for its length has one entry too many for a single part.
-    most_slots = 2 * count // (launch.task_entries + 1)
-    launch.bind(queue, ordered.entries, segments, segments.shape[0], most_slots, runs)
+        ordered.cut_again(launch.room(queue, count, runs), counts=False)
+    launch.bind(ordered.entries, runs)
     return launch
 
 
-def _refuse(queue: Queue, stack: Array, counts: Sequence[int]) -> None:
+def _refuse(queue: Queue, stack: Array, arrays: Sequence[Array]) -> None:
     """Have the host name the first wrong entry."""
-    checked_entries(queue.download(stack), counts)
+    checked_entries(queue.download(stack), [each.shape[0] for each in arrays])
     raise SmmValueError("stack changed during the call; pass the stream that writes it")

@@ -1,27 +1,32 @@
 """Checking, sorting and cutting a stack on the GPU, as `runs.py` does on the host.
 
-The sort is by radix, ascending and stable.
+The sort is by radix, ascending and stable. A launch costs the host as much as a short stack costs
+the GPU, so one launch does a whole pass of such a stack, and an only pass cuts the runs too.
 """
 
+import functools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from smm._codegen.rendering import render
 from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.arrays import Array
 from smm._core.integers import ceil_div, round_up, split_evenly
+from smm._core.limits import MAX_INDEX
 from smm._devices.device import Queue
-from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._stacks.runs import SEGMENT_FIELDS
 
 _MOST_DIGIT_BITS = 10
-_LEAST_CHUNK = 128
+_THREADS, _STEPS = 256, 4
+_LEAST_CHUNK = _THREADS * _STEPS
+_SHORT = 32 * _LEAST_CHUNK
+"""Up to here, each thread block counts the whole stack sooner than another launch would."""
+_PROGRESS_WORDS = 4
 _INT32, _WORD = np.dtype(np.int32), np.dtype(np.uint32)
-_RESERVE, _CUT = (team_kernel(f"stacks/sorting/{step}") for step in ("reserve", "cut"))
 
 
 class Tally(NamedTuple):
@@ -42,25 +47,45 @@ class Limits(NamedTuple):
     most_c: int
 
 
+class Cut(NamedTuple):
+    """How runs are to be cut, and the room for that. See `room_to_cut`."""
+
+    length: int
+    segments: Array | None
+    rows: int
+    tickets: Array | None
+    """These are cleared on the way, for the product."""
+    ticket_count: int
+
+
+class _Pass(NamedTuple):
+    """Column 2 has the block of c, or the low half of a key, and column 1 has its high half."""
+
+    column: int
+    shift: int
+    digits: int
+
+
+_NO_CUT = Cut(0, None, 0, None, 0)
+
+
 def can_read(stack: Array) -> bool:
     """Tell whether the kernels can read a stack on the device as it lies."""
     size = stack.dtype.itemsize
-    return stack.dtype.isnative and not any(
-        x % size for x in (stack.pointer, *(stack.strides or ()))
-    )
+    is_aligned = not math.gcd(stack.pointer, *(stack.strides or ())) % size
+    return is_aligned and stack.dtype.isnative
 
 
-def sorting_sources(target: Target, stack: Array, *, cuts: bool) -> Iterator[Source]:
-    """Yield the kernels that a stack's first pass needs, and `cut`."""
-    kernels = _reading("count", stack.dtype), _RESERVE, _reading("scatter", stack.dtype)
-    return (kernel(target) for kernel in (*kernels, *[_CUT] * cuts))
+def sorting_sources(
+    target: Target, stack: Array, most_c: int = MAX_INDEX, *, cuts: bool
+) -> tuple[Source, ...]:
+    """Return the kernels that a `SortedStack` will start."""
+    return _needed(target, stack.dtype, len(_passes(most_c)) == 1, stack.shape[0] > _SHORT, cuts)
 
 
-def ordering_sources(target: Target, dtype: np.dtype[Any], most: int) -> Iterator[Source]:
-    """Yield the kernels that `ascending_order` needs for keys of a dtype."""
-    for each in (dtype, _INT32)[: len(_passes(most))]:
-        yield from (_reading(step, each)(target) for step in ("count", "scatter"))
-    yield _RESERVE(target)
+def ordering_sources(target: Target, dtype: np.dtype[Any], most: int) -> tuple[Source, ...]:
+    """Return all kernels that `ascending_order` may need for keys of a dtype."""
+    return _needed(target, dtype, len(_passes(most)) == 1, True, False)
 
 
 def ascending_order(queue: Queue, keys: Array, most: int) -> Array:
@@ -68,90 +93,132 @@ def ascending_order(queue: Queue, keys: Array, most: int) -> Array:
 
     There must be a key, and `can_read` must hold. Those outside 0 to `most` may land anywhere.
     """
-    entries, count = _sorted(queue, keys, Limits(0, 0, 0, most), None), keys.shape[0]
-    return replace(entries.view(0, count), strides=(3 * _INT32.itemsize,))
+    entries = SortedStack(queue, keys, (0, 0, most), check=False).entries
+    return replace(entries.view(0, keys.shape[0]), strides=(3 * _INT32.itemsize,))
 
 
 def has_wrong_entry(queue: Queue, stack: Array, limits: Limits) -> bool:
     """Wait for a stack that is not empty, and check it."""
-    queue.clear(verdict := queue.scratch(1, _WORD))
-    chunks = ceil_div(stack.shape[0], _LEAST_CHUNK)
-    given = _as_arguments(stack)
-    given |= {"chunk": _LEAST_CHUNK, "column": 2, "shift": 0, "digits": 1, "table": None}
-    count = _reading("count", stack.dtype)
-    parallel_for(queue, count, chunks, 0, **given, is_wrong=verdict, **limits._asdict())
-    return bool(queue.download(verdict)[0])
+    tally, (pitch, step), count = queue.mailbox(), _steps(stack), stack.shape[0]
+    queue.launch(
+        _kernel(queue.device.target, "check", stack.dtype), ceil_div(count, _LEAST_CHUNK),
+        fields=stack, pitch=pitch, step=step, count=count, chunk=_LEAST_CHUNK, tally=tally,
+        **limits._asdict(),
+    )  # fmt: skip
+    return bool(Tally(*queue.collect(tally)).is_wrong)
+
+
+def room_to_cut(
+    queue: Queue, count: int, length: int, most_runs: int, *, tickets: int = 0, pads: bool = False
+) -> Cut:
+    """Allocate a table for segments of at most `length`. With `pads`, its other rows are zeros."""
+    rows = most_runs + (count - most_runs) // length
+    segments = queue.scratch((rows, len(SEGMENT_FIELDS)), _INT32)
+    if pads:
+        queue.clear(segments)
+    return Cut(length, segments, rows, queue.scratch(tickets, _WORD) if tickets else None, tickets)
 
 
 class SortedStack:
-    """A stack that is not empty, on its way into runs. It lives as long as the queue is open."""
+    """A stack that is not empty, on its way into runs. It lives as long as the queue is open.
 
-    def __init__(self, queue: Queue, stack: Array, limits: Limits, *, check: bool) -> None:
-        self._queue, self._is_cut = queue, False
-        queue.clear(tally := queue.scratch(len(Tally._fields), _WORD))
-        self._tally, self.entries = tally, _sorted(queue, stack, limits, tally if check else None)
+    `most` has the highest index of each column. With `check`, a call of `tally` must follow.
+    """
 
-    def cut(self, length: int, most_runs: int, *, pads: bool) -> Array:
-        """Return a table with room for the segments. With `pads`, its other rows are zeros."""
-        queue, count = self._queue, self.entries.shape[0]
-        if self._is_cut:
-            queue.clear(self._tally)
-        self._is_cut, rows = True, most_runs + (count - most_runs) // length
-        segments = queue.scratch((rows, len(SEGMENT_FIELDS)), _INT32)
-        if pads:
-            queue.clear(segments)
-        parallel_for(
-            queue, _CUT, ceil_div(count, queue.device.target.warp), 0, entries=self.entries,
-            count=count, length=length, segments=segments, tally=self._tally,
-        )  # fmt: skip
-        return segments
+    def __init__(
+        self, queue: Queue, stack: Array, most: tuple[int, int, int], cut: Cut | None = None, *,
+        check: bool,
+    ) -> None:  # fmt: skip
+        target, count, passes = queue.device.target, stack.shape[0], _passes(most[2])
+        self._queue, self._tally = queue, queue.mailbox() if check else None
+        cuts_later = cut is not None and len(passes) > 1
+        progress = queue.scratch(_PROGRESS_WORDS, _WORD) if cuts_later else None
+        length, segments, rows, tickets, ticket_count = _NO_CUT if cuts_later or not cut else cut
+        chunk, table, spare = _LEAST_CHUNK, None, None
+        if count > _SHORT:  # A thread block reads its chunk, and a row of the table for each chunk.
+            chunk = round_up(8 * math.isqrt(count), _LEAST_CHUNK)
+            table = queue.scratch(ceil_div(count, chunk) << _MOST_DIGIT_BITS, _WORD)
+        chunks = ceil_div(count, chunk)
+
+        for turn, (column, shift, digits) in enumerate(passes):
+            (pitch, step), to = _steps(stack), spare or queue.scratch((count, 3), _INT32)
+            if table:
+                queue.launch(
+                    _kernel(target, "count", stack.dtype), chunks, fields=stack, pitch=pitch,
+                    step=step, count=count, chunk=chunk, column=column, shift=shift, digits=digits,
+                    table=table,
+                )  # fmt: skip
+            queue.launch(
+                _kernel(target, "scatter", stack.dtype), chunks + bool(segments), fields=stack,
+                pitch=pitch, step=step, count=count, chunk=chunk, column=column, shift=shift,
+                digits=digits, table=table, numbers=len(stack.shape) == 1, sorted=to,
+                most_a=most[0], most_b=most[1], most_c=most[2], length=length, segments=segments,
+                rows=rows, tickets=tickets, ticket_count=ticket_count, progress=progress,
+                tally=None if turn else self._tally,
+            )  # fmt: skip
+            stack, spare = to, stack if turn else None
+        self.entries = stack
+        if cut and progress:
+            self._cut(cut, progress)
+
+    def cut_again(self, cut: Cut, *, counts: bool) -> None:
+        """Start another cut, after `tally`. If it `counts`, a call of `tally` must follow too."""
+        self._tally = self._queue.mailbox() if counts else None
+        self._queue.clear(progress := self._queue.scratch(_PROGRESS_WORDS, _WORD))
+        self._cut(cut, progress)
 
     def tally(self) -> Tally:
         """Wait for the device."""
-        return Tally(*self._queue.download(self._tally).tolist())
+        assert self._tally
+        words, self._tally = self._queue.collect(self._tally), None
+        return Tally(*words)
+
+    def _cut(self, cut: Cut, progress: Array) -> None:
+        queue, count = self._queue, self.entries.shape[0]
+        queue.launch(
+            _kernel(queue.device.target, "cut"), ceil_div(count, _THREADS), entries=self.entries,
+            count=count, progress=progress, tally=self._tally, **cut._asdict(),
+        )  # fmt: skip
 
 
-def _reading(step: str, dtype: np.dtype[Any]) -> TeamKernel:
-    return team_kernel(f"stacks/sorting/{step}", index=dtype)
+@functools.cache
+def _kernel(target: Target, step: str, index: np.dtype[Any] | None = None) -> Source:
+    warps = _THREADS // target.warp
+    rows = {"count": 1, "scatter": warps + 2}.get(step, 0)
+    name = f"smm_stacks_sorting_{step}" + ("" if index is None else f"_{index.name}")
+    return render(
+        f"stacks/sorting/{step}", name, target, threads=_THREADS, index=index, steps=_STEPS,
+        shared_bytes=8 * warps + (rows * _WORD.itemsize << _MOST_DIGIT_BITS),
+    )  # fmt: skip
 
 
-def _as_arguments(stack: Array) -> dict[str, Any]:
-    """A list of keys reads as a stack with three equal columns."""
-    size, count = stack.dtype.itemsize, stack.shape[0]
-    if len(stack.shape) == 1:
-        (pitch,), step = stack.strides or (size,), 0
-    else:
-        pitch, step = stack.strides or (3 * size, size)
-    return {"stack": stack, "pitch": pitch // size, "step": step // size, "count": count}
+@functools.cache
+def _needed(
+    target: Target, dtype: np.dtype[Any], is_one_pass: bool, is_long: bool, cuts: bool
+) -> tuple[Source, ...]:
+    steps = ("count", "scatter") if is_long else ("scatter",)
+    dtypes = (dtype,) if is_one_pass or dtype == _INT32 else (dtype, _INT32)
+    sources = tuple(_kernel(target, step, each) for each in dtypes for step in steps)
+    return (*sources, _kernel(target, "cut")) if cuts and not is_one_pass else sources
 
 
-def _passes(most: int) -> list[tuple[int, int, int]]:
-    """Return each pass's column, shift and number of digits. Column 1 has a key's high half."""
-    bits, passes = max(most.bit_length(), 1), []
+def _steps(stack: Array) -> tuple[int, int]:
+    """Return the elements between entries, and between fields. A key is three equal fields."""
+    if not stack.strides:
+        return (1, 0) if len(stack.shape) == 1 else (3, 1)
+    pitch, step, *_ = (*stack.strides, 0)
+    return pitch // stack.dtype.itemsize, step // stack.dtype.itemsize
+
+
+def _passes(most: int) -> tuple[_Pass, ...]:
+    return _passes_over(most.bit_length() or 1)
+
+
+@functools.cache
+def _passes_over(bits: int) -> tuple[_Pass, ...]:
+    passes: list[_Pass] = []
     for column, width in (2, min(bits, 32)), (1, bits - 32):
         if width > 0:
             _, step = split_evenly(width, _MOST_DIGIT_BITS)
-            passes += [(column, x, 1 << min(step, width - x)) for x in range(0, width, step)]
-    return passes
-
-
-def _sorted(queue: Queue, stack: Array, limits: Limits, verdict: Array | None) -> Array:
-    """Return a stack, or numbered keys, as sorted int32 entries."""
-    count, passes = stack.shape[0], _passes(limits.most_c)
-    # A team walks through a chunk, and another through all chunks, so the two should be alike.
-    chunk = round_up(math.isqrt(count), _LEAST_CHUNK)
-    chunks, most_digits = ceil_div(count, chunk), max(digits for *_, digits in passes)
-    table, totals = queue.scratch(most_digits * chunks, _WORD), queue.scratch(most_digits, _WORD)
-    buffers = [queue.scratch((count, 3), _INT32) for _ in passes[:2]]
-    for turn, (column, shift, digits) in enumerate(passes):
-        given, to = _as_arguments(stack), buffers[turn % 2]
-        given |= {"chunk": chunk, "column": column, "shift": shift, "digits": digits}
-        given |= {"table": table}
-        counting, scatter = _reading("count", stack.dtype), _reading("scatter", stack.dtype)
-        queue.clear(table)
-        parallel_for(queue, counting, chunks, 0, **given, is_wrong=verdict, **limits._asdict())
-        parallel_for(queue, _RESERVE, digits, 0, table=table, chunks=chunks, totals=totals)
-        numbers = len(stack.shape) == 1
-        parallel_for(queue, scatter, chunks, 0, **given, totals=totals, numbers=numbers, sorted=to)
-        stack, verdict = to, None
-    return stack
+            passes += (_Pass(column, x, 1 << min(step, width - x)) for x in range(0, width, step))
+    return tuple(passes)

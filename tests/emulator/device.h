@@ -23,6 +23,7 @@ struct Kernel {
 };
 
 void check_access(const void* pointer, Size bytes, Size alignment, bool writes);
+void check_atomic(const void* pointer, Size bytes);
 void start_copy(char* to, const void* from, int bytes, bool exists);
 void finish_copies(unsigned pending);
 void note_evict_first(const void* from);
@@ -66,7 +67,8 @@ Element* settled(Element* pointer) {
 void sync_team();
 inline void set_bits(unsigned* word, unsigned bits) { *word |= bits; }
 template <class Word>
-Word fetch_add(Word* word, Word x) {
+__attribute__((no_sanitize_address)) Word fetch_add(Word* word, Word x) {
+  emulator::check_atomic(word, sizeof x);
   return (*word += x) - x;
 }
 inline int count_bits(unsigned x) {

@@ -66,7 +66,7 @@ struct Thread {
 
 // Who has used a word of shared memory since the last barrier.
 struct Word {
-  int reader = NOBODY, writer = NOBODY;
+  int reader = NOBODY, writer = NOBODY, adder = NOBODY;
   bool awaits_copy = false;
 };
 
@@ -135,8 +135,8 @@ void check_shared(Size offset, Size bytes, bool writes) {
     Word& word = words[at / WORD];
     const auto is_other = [&](int thread) { return thread != NOBODY && thread != me; };
     if (word.awaits_copy) fail("a %s at shared byte %zu, whose copy was not awaited", verb, at);
-    if (mbarriers.empty() ? is_other(word.writer) || (writes && is_other(word.reader))
-                        : !ordering.admit(me, at / WORD, writes))
+    if (mbarriers.empty() ? is_other(word.writer) || is_other(word.adder) || (writes && is_other(word.reader))
+                          : !ordering.admit(me, at / WORD, writes))
       fail("a %s at shared byte %zu is in a race with another thread", verb, at);
     if (writes)
       word.writer = me;
@@ -236,7 +236,7 @@ void run_block() {
       warp_order.erase(waiting, warp_order.end());
     }
     check_together(0, launch.threads, "deadlock at a barrier");
-    for (Word& word : words) word.reader = word.writer = NOBODY;
+    for (Word& word : words) word.reader = word.writer = word.adder = NOBODY;
     if (!mbarriers.empty()) ordering.restart(launch.threads, words.size());
   } while (threads[0].stop == Stop::barrier);
 }
@@ -269,6 +269,18 @@ void check_access(const void* pointer, Size bytes, Size alignment, bool writes) 
     check_shared(offset_in(shared, pointer), bytes, writes);
   else if (!is_in_an_array(uintptr_t(pointer), bytes) && !is_kernel_constant(pointer))
     fail("a %s of %zu bytes at %p is outside every array", verb, bytes, pointer);
+}
+
+// In shared memory, atomic adds race with plain accesses, but not with each other.
+void check_atomic(const void* pointer, Size bytes) {
+  const Size offset = offset_in(shared, pointer);
+  if (offset >= Size(launch.shared_bytes) || !mbarriers.empty()) return check_access(pointer, bytes, bytes, true);
+  Word* const first = &words[offset / WORD];
+  const int me = threadIdx.x, adder = first->adder == NOBODY || first->adder == me ? me : SEVERAL;
+  const Size count = std::min(bytes / WORD, words.size() - offset / WORD);
+  std::for_each_n(first, count, [](Word& word) { word.adder = NOBODY; });
+  check_access(pointer, bytes, bytes, true);
+  std::for_each_n(first, count, [&](Word& word) { word.writer = NOBODY, word.adder = adder; });
 }
 
 // A card may write at any time from the start to the wait, so both count as writes.

@@ -6,11 +6,10 @@ from cuda.bindings import driver as cu
 
 from smm._core.arrays import Array
 from smm._core.errors import DeviceError, SmmValueError
-from smm._devices.cuda.driver import call
+from smm._devices.cuda.driver import RELAXED, call
 from smm._devices.gpu import fork_message
 
 _MOST_PLACED = 1024
-_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _PLACE = [
     getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
     for name in ("MEMORY_TYPE", "DEVICE_ORDINAL", "CONTEXT")
@@ -85,10 +84,10 @@ class _SetUp:
 
     def __enter__(self) -> None:
         self._is_pushed = self._context.push(self._apart)
-        self._mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+        self._mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)[1]
 
     def __exit__(self, *failure: object) -> None:
-        if self._mode not in (None, _RELAXED):
+        if self._mode not in (None, RELAXED):
             cu.cuThreadExchangeStreamCaptureMode(self._mode)
         if self._is_pushed:
             self._context.pop()

@@ -12,6 +12,7 @@ from smm._core.errors import DeviceError, SmmError, SmmMemoryError
 from smm._devices.device import Launch
 
 FAULT_REMEDY = "after a fault in any kernel, CUDA works again only in a new process"
+RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _REMEDIES = {
@@ -55,6 +56,16 @@ def has_happened(event: Any) -> bool:
     if status and status != _NOT_READY:
         raise failure(cu.cuEventQuery, status)
     return not status
+
+
+def wait_for(stream: int) -> None:
+    """Wait for a stream, even while another is being captured."""
+    _, mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)
+    try:
+        call(cu.cuStreamSynchronize, stream)
+    finally:
+        if mode is not None:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
 
 
 def may_use_default_stream() -> bool:

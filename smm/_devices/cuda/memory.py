@@ -4,18 +4,21 @@ Stacks on a user's stream keep their buffers alive through `Streams.hold`. The d
 block matrices skip that, to keep launches cheap; instead, a dropped buffer is freed behind both.
 """
 
+import ctypes
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
+import numpy as np
 from cuda.bindings import driver as cu
 
-from smm._core.arrays import DEFAULT_STREAM
+from smm._core.arrays import DEFAULT_STREAM, Array
 from smm._core.errors import SmmError, SmmMemoryError
 from smm._devices.cuda.context import Context
 from smm._devices.cuda.driver import call, failure, may_use_default_stream, new_stream
 from smm._devices.cuda.streams import Streams
+from smm._devices.device import MAILBOX_WORDS
 from smm._devices.gpu import IDLE_SHARE, Buffer
 
 SLAB_BYTES = 16 * 2**20
@@ -100,6 +103,7 @@ class Memory:
         """Users have dropped these, but may still be working on them on any stream."""
         self._slabs: dict[Hashable, Buffer] = {}
         """For each order of queues, the one that no open queue has."""
+        self._mailboxes: deque[Array] = deque()
 
     def allocate(self, nbytes: int, *, is_plain: bool = False) -> Buffer:
         """Return memory that any stream may use at once."""
@@ -153,6 +157,25 @@ class Memory:
         if len(self._slabs) >= _MOST_SLABS:
             self._slabs.clear()  # Their streams may be gone. The queues hold those still in use.
         self._slabs[order] = slab
+
+    def take_mailbox(self) -> Array:
+        """Return zeros in page-locked memory, which a kernel writes with no copy to follow."""
+        try:
+            mailbox = self._mailboxes.pop()
+        except IndexError:
+            kind = ctypes.c_uint32 * MAILBOX_WORDS
+            with self._streams.context.current():
+                pointer = int(call(cu.cuMemHostAlloc, nbytes := ctypes.sizeof(kind), 0))
+            words = np.ctypeslib.as_array(kind.from_address(pointer))
+            mailbox = Array(words, pointer, words.shape, words.dtype, nbytes)
+        mailbox.owner.fill(0)
+        return mailbox
+
+    def return_mailbox(self, mailbox: Array) -> list[int]:
+        """Return its words. One that was not waited for is never reused: a kernel may yet write."""
+        words: list[int] = mailbox.owner.tolist()
+        self._mailboxes.append(mailbox)
+        return words
 
     def borrow(self, nbytes: int, stream: int) -> int | None:
         """Return memory that the caller frees on the same stream, if it is little and at hand."""

@@ -134,14 +134,25 @@ class CudaQueue(GpuQueue):
         call(cu.cuMemcpyAsync, destination.pointer, source.pointer, source.nbytes, self._handle)
 
     def fetch(self, memory: NDArray[Any], pointer: int) -> None:
+        self._check_may_wait()
+        with self.device.current():
+            call(cu.cuMemcpyAsync, memory.ctypes.data, pointer, memory.nbytes, self._handle)
+            call(cu.cuStreamSynchronize, self._handle)
+
+    def mailbox(self) -> Array:
+        self._check_may_wait()
+        return self.device.memory.take_mailbox()
+
+    def collect(self, mailbox: Array) -> list[int]:
+        driver.wait_for(self._handle)
+        return self.device.memory.return_mailbox(mailbox)
+
+    def _check_may_wait(self) -> None:
         if self.is_capturing:
             raise SmmValueError(
                 "this call must wait for an array, which the capture of a CUDA graph forbids; "
                 "make a plan beforehand, pass check=False, or call it outside the capture"
             )
-        with self.device.current():
-            call(cu.cuMemcpyAsync, memory.ctypes.data, pointer, memory.nbytes, self._handle)
-            call(cu.cuStreamSynchronize, self._handle)
 
     def _hold_all(self) -> None:
         streams = self.device.streams
