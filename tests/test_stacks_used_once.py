@@ -1,4 +1,4 @@
-"""`multiply_stack` on a GPU, which checks, sorts and cuts its stack there."""
+"""Stacks that a GPU checks, sorts and cuts itself, for `multiply_stack` or for a plan."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +17,9 @@ from smm._codegen.compilers import Nvcc
 from smm._codegen.targets import gpu_target
 from smm._core.libraries import look_at
 from smm._devices import registry
+from smm._stacks import resident
 from smm._stacks.problem import make_problem
-from smm._stacks.runs import FEW_ENTRIES, Runs
+from smm._stacks.runs import FEW_ENTRIES, Runs, longest_first
 from smm._stacks.sorting import SortedStack, ascending_order, room_to_cut, sorting_sources
 
 PROBLEM, RUNS = make_problem((3, 2, 4)), (1, 3, 70, 2, 1, 33)
@@ -244,3 +245,81 @@ def test_a_stacks_stream_is_waited_for_but_not_launched_on(driver):
     late.stream = producer
     smm.multiply_stack(a, b, c, late)
     assert_close(gpu.download(c), reference(PROBLEM, *host, stack, named_only=False), 300)
+
+
+@pytest.fixture
+def all_are_long(monkeypatch):
+    def patch():
+        monkeypatch.setattr(resident, "LONG", 0)
+        monkeypatch.setattr("smm._codegen.fitted.Sm90.most_hinted_entries", 0)
+
+    return patch
+
+
+def test_the_device_orders_segments_as_the_host_does(gpu):
+    rng = np.random.default_rng(0)
+    stack = np.zeros((22_000, 3), np.int32)
+    stack[:, 2] = rng.integers(12_000, size=len(stack))
+    segments = Runs(stack).segments(2)
+    with gpu.queue() as queue:
+        table = gpu.upload(rng.permutation(segments.table))
+        found = queue.download(resident.longest_first(queue, table, table.shape[0], len(stack), 2))
+    np.testing.assert_array_equal(found, longest_first(segments).table)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("unnamed", [0, 2000])
+@pytest.mark.parametrize(("side", "is_long"), [("device", False), ("device", True), ("host", True)])
+def test_the_device_makes_the_plan_that_the_host_does(
+    gpu, side, is_long, unnamed, deterministic, all_are_long, monkeypatch
+):
+    a, b, c, stack = make_case(PROBLEM, RUNS)
+    host = a, b, np.resize(c, (len(c) + unnamed, *c.shape[1:]))
+    a, b, c, expected = (put(gpu, each.copy()) for each in (*host, host[2]))
+    by_host = smm.plan_stack(a, b, c, stack, deterministic=deterministic)
+    if is_long:
+        all_are_long()
+    monkeypatch.setattr("smm._stacks.plans.checked_entries", None)
+    given = stack if side == "host" else put(gpu, stack)
+    plan = smm.plan_stack(a, b, c, given, deterministic=deterministic)
+    smm.multiply_stack(a, b, put(gpu, host[2].copy()), stack[::-1])  # It reuses scratch memory.
+    found = get(gpu, plan(a, b, c, beta=0.3))
+    assert plan.info == by_host.info
+    assert_close(found, reference(PROBLEM, *host, stack, 1, 0.3, named_only=False), 300)
+    if deterministic:
+        assert found.tobytes() == get(gpu, by_host(a, b, expected, beta=0.3)).tobytes()
+
+
+@pytest.mark.parametrize("side", ["host", "device"])
+def test_a_plan_names_the_wrong_entry_of_a_long_stack(gpu, side, all_are_long):
+    all_are_long()
+    *host, stack = make_case(PROBLEM, RUNS)
+    (stack := stack.astype(np.int64))[7, 1] = 2**32
+    with pytest.raises(IndexError, match=r"stack\[7, 1\] is 4294967296, but"):
+        smm.plan_stack(*map(gpu.upload, host), stack if side == "host" else put(gpu, stack))
+
+
+def test_a_long_host_stack_is_planned_during_a_capture_and_run_on_any_stream(driver, all_are_long):
+    all_are_long()
+    gpu, stream = registry.named_device("cuda"), driver.new_stream()
+    *host, stack = make_case(PROBLEM, RUNS)
+    a, b, c = map(gpu.upload, host)
+    driver.begin_capture(stream)
+    plan = smm.plan_stack(a, b, c, stack)
+    assert not driver.end_capture(stream).work
+    found = gpu.download(plan(a, b, c, stream=stream), stream)
+    assert_close(found, reference(PROBLEM, *host, stack, named_only=False), 300)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_long_plan_for_compute_sanitizer(cuda, deterministic):
+    rng = np.random.default_rng(0)
+    a, c = rng.integers(5, size=(50, 2, 2)).astype(float), np.zeros((70_000, 2, 2))
+    stack = rng.integers([50, 50, len(c)], size=(200_000, 3))
+    stack[::3, 2] = 9
+    for entries in (stack, cuda.upload(stack)):
+        arrays = [cuda.upload(each) for each in (a, a, c)]
+        plan = smm.plan_stack(*arrays, entries, deterministic=deterministic)
+        found = cuda.download(plan(*arrays))
+        np.testing.assert_array_equal(found, smm.multiply_stack(a, a, c.copy(), stack))

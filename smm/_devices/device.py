@@ -154,6 +154,8 @@ class Device(ABC):
     """The most that the whole GPU runs at once."""
     most_warps = 2**31 - 1
     """In one launch."""
+    side_stream: int | None = None
+    """A stream for set-up that need not wait for users' work, where the device has one."""
 
     def __init__(self) -> None:
         self._programs: dict[tuple[str, int], Program] = {}

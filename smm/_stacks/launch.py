@@ -227,8 +227,27 @@ class DeterministicLaunch(_GpuLaunch):
         return self._bind(partials=partials, tickets=tickets)
 
 
+class ResidentLaunch(DeterministicLaunch):
+    """The same for a stack that the device has sorted and cut, and so without hints."""
+
+    def __init__(self, device: Device, kernel: Kernel, count: int) -> None:
+        _GpuLaunch.__init__(self, device, kernel, count)
+
+    def bind(self, entries: Array, segments: Array, slots: int, runs: int) -> None:
+        """Take over the arrays, whose segments have at most `task_entries`."""
+        config, tasks = self._config, segments.shape[0]
+        assert isinstance(config, WarpTileConfig)
+        self._runs, self._slots = runs, slots * config.warp_tiles
+        self._slot_values = config.tile.accumulators * config.warp
+        self._bind = partial(
+            Launch, self._program, self._grid(tasks), tasks=tasks, entries=entries,
+            segments=segments,
+        )  # fmt: skip
+        self._launches = {}
+
+
 class PassingLaunch(_GpuLaunch):
-    """The same for a stack that the device cuts. It lives in one queue's scratch memory."""
+    """The same for a stack that is used once. It lives in one queue's scratch memory."""
 
     def room(self, queue: Queue, count: int, most_runs: int) -> Cut:
         """Return the cut that this kernel needs of a stack."""

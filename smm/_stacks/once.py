@@ -7,18 +7,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from smm._core.arrays import DEFAULT_STREAM, Array
-from smm._core.checks import check_factor, check_stack_form, check_switch
-from smm._core.errors import CompileError, SmmValueError, host_memory
-from smm._core.libraries import is_device_array, look_at, note_written
+from smm._core.checks import check_factor, check_switch
+from smm._core.errors import CompileError, host_memory
+from smm._core.libraries import note_written
 from smm._devices.device import Device, Queue
 from smm._devices.registry import device_for, on_host
 from smm._stacks.kernels.family import Kernel
 from smm._stacks.launch import AtomicLaunch, CpuLaunch, PassingLaunch, StackLaunch, for_runs
 from smm._stacks.plans import Output, checked_arrays, new_plan, run
 from smm._stacks.problem import Problem
+from smm._stacks.resident import readable_on, refuse
 from smm._stacks.runs import checked_entries, count_distinct, few_runs
 from smm._stacks.selection.choice import recent_selector
-from smm._stacks.sorting import SortedStack, can_read, sorting_sources
+from smm._stacks.sorting import SortedStack, sorting_sources
 
 _ON_DEFAULT_STREAM = Array(None, 0, (0,), np.dtype(np.uint8), 0, stream=DEFAULT_STREAM)
 
@@ -110,14 +111,8 @@ def _on_gpu(
     device: Device, stack: Any, arrays: Sequence[Array], stream: Any
 ) -> tuple[Array, int | None]:
     """Return a stack on the device. One that the host has checked comes with its number of runs."""
-    if is_device_array(stack):
-        found = look_at(stack, "stack")
-        check_stack_form("stack", found.shape, found.dtype)
-        is_here = (
-            found.ordinal == arrays[0].ordinal is not None or device_for(None, found) is device
-        )
-        if is_here and can_read(found):
-            return found, None
+    if found := readable_on(device, stack):
+        return found, None
     entries = checked_entries(on_host("stack", stack, stream), [each.shape[0] for each in arrays])
     return device.upload(entries), count_distinct(entries[:, 2])
 
@@ -132,9 +127,10 @@ def _prepared(
 ) -> StackLaunch:
     """Return a launch for this queue alone. Only a check waits, and then learns the exact sizes."""
     (a, b, c), device, count = arrays, queue.device, stack.shape[0]
-    most = a.shape[0] - 1, b.shape[0] - 1, c.shape[0] - 1
+    counts = a.shape[0], b.shape[0], c.shape[0]
+    most = counts[0] - 1, counts[1] - 1, counts[2] - 1
     if -1 in most:
-        _refuse(queue, stack, arrays)
+        refuse(queue, stack, counts)
     most_runs, is_deterministic = runs or min(count, c.shape[0]), kernel.problem.deterministic
     likely = for_runs(kernel, count / most_runs, padded=is_deterministic and not check)
     needed = sorting_sources(device.target, stack, most[2], cuts=is_deterministic)
@@ -143,7 +139,7 @@ def _prepared(
         ordered = SortedStack(queue, stack, most, check=check)
         atomic = AtomicLaunch(device, likely, ordered.entries)
         if check and ordered.tally().is_wrong:
-            _refuse(queue, stack, arrays)
+            refuse(queue, stack, counts)
         return atomic
 
     launch = PassingLaunch(device, likely, count)
@@ -151,7 +147,7 @@ def _prepared(
     if check:
         tally = ordered.tally()
         if tally.is_wrong:
-            _refuse(queue, stack, arrays)
+            refuse(queue, stack, counts)
         runs = tally.runs
         if runs == most_runs or for_runs(kernel, count / runs) is likely:
             launch.bind(ordered.entries, runs, tally)
@@ -161,9 +157,3 @@ def _prepared(
         ordered.cut_again(launch.room(queue, count, runs), counts=False)
     launch.bind(ordered.entries, runs)
     return launch
-
-
-def _refuse(queue: Queue, stack: Array, arrays: Sequence[Array]) -> None:
-    """Have the host name the first wrong entry."""
-    checked_entries(queue.download(stack), [each.shape[0] for each in arrays])
-    raise SmmValueError("stack changed during the call; pass the stream that writes it")

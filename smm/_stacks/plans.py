@@ -1,23 +1,33 @@
 """Stack products: planning them, and running a plan."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from smm._core.arrays import Array, check_apart, common_dtype
-from smm._core.checks import check_factor, check_stack_form, check_switch
-from smm._core.errors import CompileError, SmmError, SmmTypeError, SmmValueError, host_memory
-from smm._core.libraries import is_device_array, look_at, note_written, operand
+from smm._core.checks import as_integers, check_factor, check_stack_form, check_switch
+from smm._core.errors import (
+    CompileError,
+    SmmError,
+    SmmMemoryError,
+    SmmTypeError,
+    SmmValueError,
+    host_memory,
+)
+from smm._core.libraries import note_written, operand
 from smm._core.limits import MAX_INDEX
 from smm._core.log import warn_once
 from smm._devices.device import Device, Queue
 from smm._devices.registry import default_device, device_for, on_host
+from smm._stacks import resident
 from smm._stacks.kernels.catalogue import to_settings
+from smm._stacks.kernels.family import Kernel
 from smm._stacks.launch import StackLaunch, bind, variant_for
 from smm._stacks.problem import Problem, check_op, make_problem
+from smm._stacks.resident import Bound
 from smm._stacks.runs import Runs, checked_entries
 from smm._stacks.scaling import scale
 from smm._stacks.selection.choice import Choice, recent_selector, selector
@@ -51,7 +61,7 @@ class StackPlan:
         self,
         device: Device,
         choice: Choice,
-        runs: Runs,
+        runs: Runs | Bound,
         block_counts: Sequence[int],
         *,
         once: bool = False,
@@ -60,8 +70,10 @@ class StackPlan:
         self._device, self._dtype = device, problem.numpy_dtype
         self._shapes = problem.array_shapes(block_counts)
         self._form = (*self._shapes, *[self._dtype] * 3)
-        self._launch = None
-        if len(runs):
+        self._launch: StackLaunch | None = None
+        if isinstance(runs, Bound):
+            kernel, self._launch = runs
+        elif len(runs):
             kernel = variant_for(device, kernel, runs, once=once)
             self._launch = bind(device, kernel, runs)
         self._source, self._parameters = choice.source, kernel.parameters
@@ -194,16 +206,11 @@ def new_plan(
 ) -> StackPlan:
     left, right, out = arrays
     home = device_for(device, out, left, right)
-    if type(stack) is not np.ndarray:
-        if is_device_array(stack):
-            found = look_at(stack, "stack")
-            check_stack_form("stack", found.shape, found.dtype)
-        stack = on_host("stack", stack, stream)
     counts = left.shape[0], right.shape[0], out.shape[0]
-    runs = Runs(checked_entries(stack, counts))
 
     def plan_on(home: Device) -> StackPlan:
         choice = (recent_selector if once else selector)(home.target, home.model).choose(problem)
+        runs = _prepared(home, choice.kernel, stack, counts, stream)
         return StackPlan(home, choice, runs, counts, once=once)
 
     try:
@@ -213,6 +220,21 @@ def new_plan(
             raise
         warn_once(f"host arrays are copied to {gpu.name}, since {error}")
         return plan_on(gpu)
+
+
+def _prepared(
+    device: Device, kernel: Kernel, stack: Any, counts: Sequence[int], stream: Any
+) -> Runs | Bound:
+    """Check and sort a stack: on the GPU if it is there or is long, and there is room."""
+    if (found := resident.readable_on(device, stack)) and found.nbytes:
+        with suppress(SmmMemoryError), device.queue(stream, found) as queue:
+            return resident.prepare(queue, kernel, found, counts)
+    entries = as_integers("stack", on_host("stack", stack, stream), (0, 3))
+    check_stack_form("stack", entries.shape, entries.dtype)
+    if not (found or device.is_host) and len(entries) > resident.LONG and entries.dtype.isnative:
+        with suppress(SmmMemoryError):
+            return resident.prepare_upload(device, kernel, entries, counts)
+    return Runs(checked_entries(entries, counts))
 
 
 def _problem_of(a: Array, b: Array, c: Array, op_a: Any, op_b: Any, deterministic: Any) -> Problem:

@@ -20,9 +20,9 @@ SEGMENT_FIELDS = ("first", "end", "c", "slot", "part", "parts")
 """The columns of `Segments.table`, as `struct Segment` in the templates has them."""
 
 FEW_ENTRIES = 16
+BALANCED_WINDOW = 8192
 
 _BLOCK_OF_C, _INT32 = itemgetter(2), np.dtype(np.int32)
-_BALANCED_WINDOW = 8192
 _SHORT = 1000
 
 
@@ -149,7 +149,7 @@ def longest_first(segments: Segments) -> Segments:
     window, which keeps neighbouring blocks of c, and the operands they share, close in time.
     """
     table = segments.table
-    window = np.where(table[:, 5] > 2, -1, np.arange(len(table)) // _BALANCED_WINDOW)
+    window = np.where(table[:, 5] > 2, -1, np.arange(len(table)) // BALANCED_WINDOW)
     order = np.argsort((window << 32) - (table[:, 1] - table[:, 0]), kind="stable")
     return Segments(table.take(order, axis=0), segments.slots)
 

@@ -20,7 +20,7 @@ from smm._core.memo import remembered
 from smm._core.streams import current_stream
 from smm._devices.cuda import pycuda_route
 from smm._devices.cuda.context import Context, place_of
-from smm._devices.cuda.driver import Event, call
+from smm._devices.cuda.driver import Event, call, new_stream
 from smm._devices.cuda.memory import Memory
 from smm._devices.cuda.queue import ChainedQueue, CudaQueue
 from smm._devices.cuda.streams import Streams
@@ -99,6 +99,7 @@ class CudaDevice(GpuDevice):
         with self.current():
             self.streams = Streams(context)
             self.memory = Memory(self.streams)
+            self.side_stream = new_stream()
         # PyCUDA's destructors need a working context, which an exiting or forked process lacks,
         # and a graph may report its end after Python has ended.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
