@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from smm._core.arrays import Array, check_apart, common_dtype
 from smm._core.checks import as_integers, check_factor, check_switch
-from smm._core.errors import SmmTypeError, SmmValueError, host_memory
+from smm._core.errors import CompileError, SmmError, SmmTypeError, SmmValueError, host_memory
 from smm._core.libraries import for_numpy, is_device_array, look_at, note_written, operand
-from smm._devices.device import Device
-from smm._devices.registry import device_for
+from smm._core.log import warn_once
+from smm._devices.device import Device, Queue
+from smm._devices.registry import default_device, device_for
+from smm._grouped import gpu
 from smm._grouped.cpu import CpuTaskLaunch
 from smm._grouped.tasks import (
     FIELDS,
@@ -22,8 +24,10 @@ from smm._grouped.tasks import (
     converted_coefficients,
 )
 from smm._stacks.launch import StackLaunch
+from smm._stacks.once import ON_DEFAULT_STREAM
 from smm._stacks.plans import Output, run
 from smm._stacks.problem import check_op
+from smm._stacks.sorting import can_read
 
 
 class _Request(NamedTuple):
@@ -47,6 +51,7 @@ class TaskPlan:
     def __init__(self, device: Device, request: _Request, launch: StackLaunch | None) -> None:
         self._device, self._launch = device, launch
         self._dtype, self._lengths = request.dtype, request.lengths
+        self._form = (*(each * self._dtype.itemsize for each in self._lengths), *[self._dtype] * 3)
 
     def __repr__(self) -> str:
         a, b, c = self._lengths
@@ -66,36 +71,46 @@ class TaskPlan:
         stream: Any = None,
     ) -> Output:
         """Run the product on any arrays of the planned lengths and dtype. Update and return c."""
-        arrays, dtype = _buffers(a, b, c), self._dtype
-        for each, length in zip(arrays, self._lengths, strict=True):
-            if each.dtype != dtype:
-                raise SmmTypeError(
-                    f"{each.name} has dtype {each.dtype}, but the plan is for {dtype}; plan again"
-                )
-            if each.nbytes != length * dtype.itemsize:
-                raise SmmValueError(
-                    f"{each.name} has {math.prod(each.shape)} elements, but the plan is for "
-                    f"{length}; plan again"
-                )
-        alpha, beta = check_factor("alpha", alpha, dtype), check_factor("beta", beta, dtype)
-        if arrays[2].on_device and self._device.is_host:
+        left, right, out = _buffers(a, b, c)
+        form = left.nbytes, right.nbytes, out.nbytes, left.dtype, right.dtype, out.dtype
+        if form != self._form:
+            raise self._mismatch(left, right, out)
+        alpha = check_factor("alpha", alpha, self._dtype)
+        beta = check_factor("beta", beta, self._dtype)
+        if out.on_device and self._device.is_host:
             raise SmmValueError("c is on a GPU, but the plan is for the CPU; plan again")
         note_written(c)
-        with host_memory():
-            self._run(arrays, alpha, beta, stream)
+        try:
+            self._run(left, right, out, alpha, beta, stream)
+        except MemoryError:
+            with host_memory():  # Only here, since entering it takes microseconds.
+                raise
         return c
 
-    def _run(self, arrays: Sequence[Array], alpha: complex, beta: complex, stream: Any) -> None:
-        device, (a, b, c) = self._device, arrays
+    def _run(
+        self, a: Array, b: Array, c: Array, alpha: complex, beta: complex, stream: Any
+    ) -> None:
+        device = self._device
         if c.on_device or device.is_host:
             with device.queue(stream, c, a, b) as queue:
                 run(queue, self._launch, a, b, c, alpha, beta)
             return
-        copies = [device.upload(each.owner) for each in arrays]
-        self._run(copies, alpha, beta, stream)
-        c.owner[...] = device.download(copies[2], stream)
-        del copies
+        left, right, out = (device.upload(each.owner) for each in (a, b, c))
+        self._run(left, right, out, alpha, beta, stream)
+        c.owner[...] = device.download(out, stream)
+        del left, right, out
         device.free_dropped()
+
+    def _mismatch(self, *operands: Array) -> SmmError:
+        for found, length in zip(operands, self._lengths, strict=True):
+            if (size := math.prod(found.shape)) != length:
+                return SmmValueError(
+                    f"{found.name} has {size} elements, but the plan is for {length}; plan again"
+                )
+        found = next(found for found in operands if found.dtype != self._dtype)
+        return SmmTypeError(
+            f"{found.name} has dtype {found.dtype}, but the plan is for {self._dtype}; plan again"
+        )
 
 
 def multiply_tasks(
@@ -126,7 +141,7 @@ def multiply_tasks(
             them too.
         coefficients: A factor for each task, on the host or on a GPU.
         deterministic: False allows atomic adds, whose rounding varies from run to run.
-        check: Whether to wait for tasks that are on the arrays' GPU, and check them. Any others
+        check: False never waits for the arrays' GPU, and so trusts tasks that are there. Any others
             are always checked.
         device: "cpu", "cuda", "hip" or a numbered GPU such as "cuda:1". By default the work runs
             where the arrays are.
@@ -137,7 +152,10 @@ def multiply_tasks(
         request = _request(arrays, tasks, coefficients, op_a, op_b, deterministic)
         alpha = check_factor("alpha", alpha, request.dtype)
         beta = check_factor("beta", beta, request.dtype)
-        _new_plan(arrays, request, device, stream)._run(arrays, alpha, beta, stream)
+        if arrays[2].on_device:
+            _multiply_on_gpu(arrays, request, alpha, beta, check, device, stream)
+        else:
+            _new_plan(arrays, request, device, stream)._run(*arrays, alpha, beta, stream)
     note_written(c)
     return c
 
@@ -205,9 +223,14 @@ def _checked_coefficients(given: Any, count: int, c: Array) -> Array | NDArray[A
 def _new_plan(arrays: Sequence[Array], request: _Request, device: Any, stream: Any) -> TaskPlan:
     a, b, c = arrays
     home = device_for(device, c, a, b)
-    if not home.is_host:
-        raise SmmValueError("tasks run only on the CPU; pass host arrays")
-    return TaskPlan(home, request, _cpu_launch(home, request, stream))
+    if home.is_host:
+        try:
+            return TaskPlan(home, request, _cpu_launch(home, request, stream))
+        except CompileError as error:
+            if device is not None or (home := default_device()).is_host:
+                raise
+            warn_once(f"host arrays are copied to {home.name}, since {error}")
+    return TaskPlan(home, request, _kept_gpu_launch(home, request, stream))
 
 
 def _cpu_launch(cpu: Device, request: _Request, stream: Any) -> StackLaunch | None:
@@ -219,3 +242,63 @@ def _cpu_launch(cpu: Device, request: _Request, stream: Any) -> StackLaunch | No
 
 def _downloaded(data: Any, stream: Any) -> Any:
     return device_for(None, data).download(data, stream) if isinstance(data, Array) else data
+
+
+def _multiply_on_gpu(
+    arrays: Sequence[Array], request: _Request, alpha: complex, beta: complex, check: bool,
+    device: Any, stream: Any,
+) -> None:  # fmt: skip
+    a, b, c = arrays
+    home = device_for(device, c, a, b)
+    tables = _on_gpu(home, request, stream)
+    # The tables' streams are waited for, but only the blocks choose the one to launch on.
+    chooser = [ON_DEFAULT_STREAM] * (stream is c.stream is a.stream is b.stream is None)
+    with home.queue(stream, c, a, b, *chooser, *tables) as queue:
+        if tables[0] is not request.tasks and (queue.is_capturing or not check):
+            TaskRuns(_downloaded(request.tasks, stream), request.lengths)  # A check with no wait.
+            check = False
+        launch = _gpu_launch(queue, request, *tables, check=check, keep=False, stream=stream)
+        run(queue, launch, a, b, c, alpha, beta)
+
+
+def _kept_gpu_launch(device: Device, request: _Request, stream: Any) -> StackLaunch | None:
+    """Tables from elsewhere are prepared apart from the user's streams."""
+    tables = _on_gpu(device, request, stream)
+    is_users = tables[0] is request.tasks or tables[-1] is request.coefficients
+    with (
+        device.current(),
+        device.queue(stream if is_users else device.side_stream, *tables) as queue,
+    ):
+        return _gpu_launch(queue, request, *tables, check=True, keep=True, stream=stream)
+
+
+def _on_gpu(device: Device, request: _Request, stream: Any) -> list[Array]:
+    """Return the tasks, and any coefficients, where the device's kernels can read them."""
+    tables = []
+    for table in (request.tasks, request.coefficients):
+        if isinstance(table, Array) and device_for(None, table) is device and can_read(table):
+            tables.append(table)
+        elif table is not None:
+            values = _downloaded(table, stream)
+            if table is request.tasks and values.dtype != np.int32:  # Each type has its kernels.
+                values = values.astype(np.int64, copy=False)
+            tables.append(device.upload(values))
+    return tables
+
+
+def _gpu_launch(
+    queue: Queue, request: _Request, tasks: Array, coefficients: Array | None = None, *,
+    check: bool, keep: bool, stream: Any,
+) -> StackLaunch | None:  # fmt: skip
+    if not tasks.nbytes:
+        return None
+    return gpu.prepare(
+        queue, tasks, coefficients, request.lengths, request.dtype, request.op_a, request.op_b,
+        deterministic=request.deterministic, check=check, keep=keep,
+    ) or _refuse(request, stream)  # fmt: skip
+
+
+def _refuse(request: _Request, stream: Any) -> NoReturn:
+    """Have the host name the first wrong task."""
+    TaskRuns(_downloaded(request.tasks, stream), request.lengths)
+    raise SmmValueError("tasks changed during the call; pass the stream that writes it")

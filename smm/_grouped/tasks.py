@@ -130,7 +130,7 @@ def _checked_columns(tasks: NDArray[Any], lengths: Sequence[int]) -> Integers:
         part[...] = tasks[first : first + _CHECKED_AT_ONCE].T
         is_wrong = part[:3].view(np.uint64) > MAX_INDEX
         sizes = part.take((0, 2, 0), axis=0) * part.take((2, 1, 1), axis=0)
-        is_wrong |= ((part[3:] < 0) | (part[3:] > limits - sizes)) & (sizes[2] != 0)
+        is_wrong |= (part[3:] < 0) | (part[3:] > limits - sizes)
         if np.count_nonzero(is_wrong):
             place = first + int(is_wrong.any(axis=0).argmax())
             raise _fault(place, tasks[place].tolist(), lengths)

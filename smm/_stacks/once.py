@@ -21,7 +21,7 @@ from smm._stacks.runs import checked_entries, count_distinct, few_runs
 from smm._stacks.selection.choice import recent_selector
 from smm._stacks.sorting import SortedStack, sorting_sources
 
-_ON_DEFAULT_STREAM = Array(None, 0, (0,), np.dtype(np.uint8), 0, stream=DEFAULT_STREAM)
+ON_DEFAULT_STREAM = Array(None, 0, (0,), np.dtype(np.uint8), 0, stream=DEFAULT_STREAM)
 
 
 def multiply_stack(
@@ -78,7 +78,7 @@ def multiply_once(
     home, launch = device_for(device, c, a, b), None
     entries, runs = _on_gpu(home, stack, arrays, stream)
     # The stack's stream is waited for, but only the blocks choose the one to launch on.
-    chooser = [_ON_DEFAULT_STREAM] * (stream is c.stream is a.stream is b.stream is None)
+    chooser = [ON_DEFAULT_STREAM] * (stream is c.stream is a.stream is b.stream is None)
     with home.queue(stream, c, a, b, *chooser, entries) as queue:
         if entries.nbytes:
             kernel = recent_selector(home.target, home.model).choose(problem).kernel
