@@ -15,7 +15,9 @@ import pytest
 from emulator.device import memory_at
 
 import smm
-from smm._bench.calls import batches, once
+from smm._bench.calls import batches, once, tasks
+from smm._bench.calls.generated import GENERATED
+from smm._bench.inputs.tasks import fused
 from smm._bench.workloads import UNIFORM, make_workload
 from smm._core.arrays import as_numpy
 from smm._core.checks import DTYPES
@@ -24,14 +26,25 @@ from smm._stacks.problem import make_problem
 QUICK = {
     "once": "once 5x7x3 --entries 70",
     "bmm": "bmm 5x7x3 --working-set 20kB",
+    "tasks": "tasks tasks.npy",
 }
 CALLS = {"once": ("checked", "unchecked", "planned"), "bmm": ("bmm",), "tasks": ("planned", "once")}
+TASKS = [
+    (5, 7, 3, 0, 1, 3),
+    (1, 40, 1, 4, 0, 50),
+    (5, 7, 9, 2, 6, 3),
+    (2, 2, 0, 0, 0, 40),
+    (0, 3, 3, 0, 0, 10),
+    (5, 7, 3, 9, 8, 90),
+]
+"""Some share a shape or a block of c, two are empty, and c has gaps."""
 TORCH = ["torch"] * bool(importlib.util.find_spec("torch"))
 
 
 @pytest.fixture
 def timer(command):
     """Returns the status, the lines and the results."""
+    np.save("tasks.npy", TASKS)
 
     def run(arguments, device="cpu"):
         status, lines, _ = command("timer", f"{arguments} --device {device} --repeat 1 --json j")
@@ -243,6 +256,51 @@ def test_a_sweep_of_batches_has_the_cubes_and_counts_all_three_arrays(timer, mon
     assert first["numpy_ratio"] == pytest.approx(first["numpy_ms"] / first["bmm_ms"])
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_cublas_multiplies_groups_of_real_tasks(cublas, timer, dtype):
+    outcome = timer(f"{QUICK['tasks']} 3x4x5 --dtype {dtype} --baseline blas", "cuda")
+    assert_timed(outcome, "tasks", ["blas"])
+
+
+def test_cublas_has_no_groups_of_complex_tasks(cublas, timer):
+    _, lines, _ = outcome = timer(f"{QUICK['tasks']} --dtype complex128 --baseline blas", "cuda")
+    assert_timed(outcome, "tasks")
+    assert lines[-2].endswith("no grouped GEMM for complex numbers")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", ["", "--atomic"])
+def test_the_generated_tasks_on_a_card(cuda, timer, options):
+    assert_timed(timer(f"tasks {options} --baseline blas", "cuda"), "tasks", ["blas"])
+
+
+@pytest.mark.parametrize("place", [0, 3, 37, 41, 49, -1])
+def test_a_small_error_in_any_block_or_gap_of_c_is_noticed(timer, monkeypatch, place):
+    def erring(*arguments, **options):
+        smm.multiply_tasks(*arguments, **options)[place] += 1e-12
+
+    monkeypatch.setattr(tasks, "multiply_tasks", erring)
+    status, lines, _ = timer(f"{QUICK['tasks']} --baseline none")
+    assert (status, lines[-2]) == (1, "ERROR tasks.npy max_error 1e-12 in once")
+
+
+def test_tasks_are_counted_rightly(timer):
+    _, _, (result,) = timer(f"{QUICK['tasks']} --atomic --dtype complex64 --baseline none")
+    assert (result["tasks"], result["shapes"], result["schedule"]) == (6, 5, "atomic")
+    assert result["gflops"] == pytest.approx(8 * (35 * 15 + 40) / result["planned_ms"] / 1e6)
+
+
+def test_a_file_of_tasks_is_not_overwritten(timer, command):
+    status, _, complaint = command("timer", f"{QUICK['tasks']} --csv tasks.npy")
+    assert (status, "named twice" in complaint) == (255, True)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_generated_lists_have_the_lengths_that_the_manual_gives(seed):
+    lists = (fused(generate(np.random.default_rng(seed))) for generate in GENERATED.values())
+    assert [len(each.tasks) for each in lists] == [28_900, 895, 1_229, 1]
+
+
 def test_the_stack_that_is_used_once_is_in_random_order():
     workload = make_workload(UNIFORM, make_problem((13, 13, 13)), 160_000)
     assert workload.block_counts == (10_000, 10_000, 10_000)
@@ -271,6 +329,8 @@ def test_an_interrupted_run_keeps_its_results(timer, monkeypatch):
         ("bmm 5x5x0", "k"),
         ("bmm --working-set 1TB", "up to 16GB"),
         ("once --baseline blas", "is not one of"),
+        ("tasks sector", "not a file, a triplet or one of mixed"),
+        ("tasks absent.npy", "cannot read absent.npy"),
         ("5x5x5 bmm", "first argument"),
         ("bmm --json same --csv same", "named twice"),
     ],

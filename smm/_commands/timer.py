@@ -7,6 +7,7 @@ from collections.abc import Sequence
 _MODES = {
     "once": "time_once",
     "bmm": "time_batches",
+    "tasks": "time_tasks",
     "pack": "time_packing",
     "unpack": "time_packing",
     "matmul": "time_products",

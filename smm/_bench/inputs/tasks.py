@@ -1,0 +1,146 @@
+"""Lists of tasks: from an .npy file, or from a contraction whose modes are fused."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smm._bench.inputs.contractions import Contraction, read_contraction
+from smm._core.checks import check_range
+from smm._core.errors import SmmError, SmmValueError
+from smm._core.integers import starts_of
+from smm._core.limits import MAX_INDEX
+from smm._core.memo import remembered
+from smm._grouped.tasks import TaskRuns, check_tasks_form
+
+_MOST_TASKS = 10_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class TaskList:
+    """Tasks, over buffers that end with their last blocks."""
+
+    tasks: NDArray[np.int64]
+
+    @remembered
+    def lengths(self) -> list[int]:
+        """The elements of a, b and c."""
+        m, n, k, *offsets = self.tasks.T
+        sizes = m * k, k * n, m * n
+        return [int((x + size).max(initial=1)) for x, size in zip(offsets, sizes, strict=True)]
+
+    @property
+    def shapes(self) -> int:
+        return len(np.unique(self.tasks[:, :3], axis=0))
+
+    @property
+    def terms(self) -> int:
+        """The multiply-adds of all tasks."""
+        return int(self.tasks[:, :3].prod(axis=1, dtype=float).sum())
+
+    @property
+    def with_terms(self) -> NDArray[np.int64]:
+        """The tasks that have no dimension of 0."""
+        return self.tasks[self.tasks[:, :3].all(axis=1)]
+
+
+def read_tasks(path: Path) -> TaskList:
+    """Read a contraction's .npz file, or else an .npy file of tasks."""
+    found = read_contraction(path) if path.suffix.lower() == ".npz" else _read_array(path)
+    try:
+        return fused(found) if isinstance(found, Contraction) else checked_tasks(found)
+    except SmmError as error:
+        raise SmmValueError(f"{path}: {error}") from None
+
+
+def _read_array(path: Path) -> NDArray[Any]:
+    try:  # Mapping it refuses a header that declares more than the file holds.
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    except OSError as error:
+        raise SmmValueError(f"cannot read {path}: {error.strerror or error}") from error
+    except (ValueError, OverflowError, SyntaxError, TokenError) as error:
+        raise SmmValueError(
+            f"{path} is cut short, damaged or not an .npy file of integers ({error}); write tasks "
+            "with numpy.save, and a contraction with numpy.savez"
+        ) from None
+
+
+def checked_tasks(tasks: NDArray[Any]) -> TaskList:
+    """Return a list that has something to time, and whose buffers can be made."""
+    check_tasks_form(tasks.shape, tasks.dtype)
+    _check_count(len(tasks))
+    for column, meaning in enumerate(["it is a dimension"] * 3 + ["it is an offset"] * 3):
+        check_range(f"tasks[{{}}, {column}]", tasks[:, column], 0, MAX_INDEX, meaning)
+    found = TaskList(np.array(tasks, np.int64, order="C"))
+    if not found.terms:
+        raise SmmValueError("no task has any elements, so there is nothing to time")
+    for name, length in zip("abc", found.lengths, strict=True):
+        _check_length(name, length)
+    TaskRuns(found.tasks, found.lengths)  # Refuses blocks of c that overlap.
+    return found
+
+
+def _check_count(count: int) -> None:
+    if count > _MOST_TASKS:
+        raise SmmValueError(f"there are {count:,} tasks; the timer takes up to {_MOST_TASKS:,}")
+
+
+def _check_length(name: str, length: float) -> None:
+    if length > MAX_INDEX:
+        raise SmmValueError(
+            f"{name} would have {length:,.0f} elements; the timer takes up to {MAX_INDEX:,}"
+        )
+
+
+def fused(contraction: Contraction) -> TaskList:
+    """Return a task for each pair of blocks that meet, in the order of a's blocks.
+
+    Each block is taken to be a matrix already: a's free modes by the summed ones, and those by b's
+    free modes. Blocks lie end to end, those of a and b in the order of their coordinates' rows.
+    """
+    modes_a, modes_b, sizes = contraction.modes_a, contraction.modes_b, contraction.sizes
+    summed = [mode for mode in modes_a if mode in modes_b]
+    if odd := set(modes_a) ^ set(modes_b) ^ set(contraction.modes_c):
+        raise SmmValueError(
+            f"the mode {min(odd)} cannot be fused; each must be in two of a, b and the result"
+        )
+
+    def split(name: str, modes: str, coords: NDArray[np.int64]) -> tuple[NDArray[Any], ...]:
+        """Return for each block: its free and summed coordinates, their extents, and its offset."""
+        extents = np.stack([sizes[x][coords[:, place]] for place, x in enumerate(modes)], axis=1)
+        free = [place for place, mode in enumerate(modes) if mode not in summed]
+        inner = [modes.index(mode) for mode in summed]
+        width, depth = (extents[:, some].prod(axis=1, dtype=float) for some in (free, inner))
+        _check_length(name, (width.clip(1) * depth.clip(1)).sum())
+        width, depth = width.astype(np.int64), depth.astype(np.int64)
+        return coords[:, free], coords[:, inner], width, depth, starts_of(width * depth)
+
+    rows, inner_a, m, k, offsets_a = split("a", modes_a, contraction.coords_a)
+    columns, inner_b, n, _, offsets_b = split("b", modes_b, contraction.coords_b)
+    left, right = _pairs(*np.split(_ranks(np.concatenate([inner_a, inner_b])), [len(m)]))
+    m, n, k = m[left], n[right], k[left]
+
+    results = _ranks(rows)[left] * len(columns) + _ranks(columns)[right]
+    _, firsts, blocks = np.unique(results, return_index=True, return_inverse=True)
+    _check_length("c", (m * n)[firsts].sum(dtype=float))
+    offsets_c = starts_of((m * n)[firsts])[blocks]
+    return checked_tasks(np.stack([m, n, k, offsets_a[left], offsets_b[right], offsets_c], axis=1))
+
+
+def _ranks(coords: NDArray[np.int64]) -> NDArray[Any]:
+    """Number the distinct rows in ascending order. Rows without columns are all alike."""
+    return np.unique(np.pad(coords, [(0, 0), (0, 1)]), axis=0, return_inverse=True)[1].ravel()
+
+
+def _pairs(left: NDArray[Any], right: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the places in both lists of every pair of equal keys."""
+    order = np.argsort(right, kind="stable")
+    firsts = np.searchsorted(right[order], left)
+    counts = np.searchsorted(right[order], left, side="right") - firsts
+    starts = starts_of(counts)
+    _check_count(starts[-1])
+    places = np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], counts)
+    return np.repeat(np.arange(len(left)), counts), order[places]
