@@ -169,3 +169,11 @@ def test_the_vendors_compile_it(arch):
     sources = [batch_kernel(target, np.dtype(x), Triplet(*mnk), ops, 2)[1] for x, mnk, ops in kinds]
     assert max(each.shared_bytes for each in sources) <= target.shared_bytes
     assert compiler_or_skip(target).compile("\n".join(each.text for each in sources))
+
+
+def test_operands_of_one_form_are_told_apart_by_their_strides_and_addresses(backend):
+    rng = np.random.default_rng(0)
+    for _ in range(2):
+        a, b = rng.integers(-4, 5, (2, 6, 4, 4)).astype(float)
+        for view in (np.s_[:3], np.s_[3:], np.s_[::2], np.s_[::-2]):
+            check(backend, a[view], b[:3])

@@ -16,12 +16,6 @@ from smm._stacks.problem import Triplet
 LARGEST_TILE = 64
 
 _PATCH = 4
-_LARGEST_FOR_THREADS = 32 * 32
-"""Beyond this, multiply-adds no longer hide behind the transfers."""
-_WARP_ROWS, _WARP_COLUMNS = 16, 32
-_USUAL_THREADS = 128
-_MOST_SHARED_BYTES = 72 * 1024
-"""Three thread blocks fit on a multiprocessor of an H100."""
 
 
 class BatchConfig(NamedTuple):
@@ -49,19 +43,20 @@ class BatchConfig(NamedTuple):
 def batch_kernel(
     target: Target, dtype: np.dtype[Any], triplet: Triplet, layouts: str, axes: int
 ) -> tuple[BatchConfig, Source]:
-    m, n, k = triplet
-    room = min(_MOST_SHARED_BYTES, target.shared_bytes) // dtype.itemsize
+    (m, n, k), fitted = triplet, target.fitted
+    warp_rows, warp_columns = fitted.batch_warp_tile
+    room = min(fitted.batch_shared_bytes, target.shared_bytes) // dtype.itemsize
     side = LARGEST_TILE // 2 if dtype.itemsize == 16 else LARGEST_TILE
     rows, columns = (split_evenly(size, side)[1] for size in (m, n))
     engine, reals = usable_engines(dtype, target)[0], 2 if dtype.kind == "c" else 1
-    if engine.name == "fma" or rows * columns * reals**2 <= _LARGEST_FOR_THREADS:
+    if engine.name == "fma" or rows * columns * reals**2 <= fitted.largest_for_threads:
         down, across, tile = ceil_div(rows, _PATCH), ceil_div(columns, _PATCH), None
-        group = max(_USUAL_THREADS // (down * across), 1)
+        group = max(fitted.batch_threads // (down * across), 1)
         threads = round_up(group * down * across, target.warp)
     else:
-        down, tall = split_evenly(ceil_div(rows, engine.rows), _WARP_ROWS // engine.rows)
+        down, tall = split_evenly(ceil_div(rows, engine.rows), warp_rows // engine.rows)
         across, wide = split_evenly(
-            ceil_div(columns, engine.columns), _WARP_COLUMNS // reals // engine.columns
+            ceil_div(columns, engine.columns), warp_columns // engine.columns
         )
         tile, group, threads = WarpTile(engine, tall, wide), 1, down * across * target.warp
 

@@ -27,22 +27,7 @@ class Operand(NamedTuple):
     """In elements; 0 along an axis of size 1."""
 
     @classmethod
-    def of(cls, name: str, given: Any) -> "Operand":
-        array = look_at(given, name)
-        if len(array.shape) < 2:
-            raise SmmValueError(
-                f"{name} has shape {array.shape}; it must be (..., rows, columns), so give a "
-                "vector an axis of size 1"
-            )
-        size = array.dtype.itemsize or 1
-        if any(x % size for x in (array.pointer, *(array.strides or ()))) and array.nbytes:
-            if array.on_device:
-                raise SmmValueError(f"{name} is not aligned to {size} bytes; pass a copy")
-            array = look_at_numpy(name, array.owner.copy())
-        return cls.of_array(array)
-
-    @classmethod
-    def of_array(cls, array: Array) -> "Operand":
+    def of(cls, array: Array) -> "Operand":
         shape, size = array.shape, array.dtype.itemsize or 1
         strides = array.strides or [math.prod(shape[x + 1 :]) * size for x in range(len(shape))]
         pairs = zip(shape, strides, strict=True)
@@ -58,15 +43,9 @@ class Operand(NamedTuple):
             return "T"
         return "n" if abs(steps[0]) > abs(steps[1]) else "t"
 
-    @property
-    def extent(self) -> Array:
-        """All the memory from its first element to its last."""
-        before, nbytes = self.array.span()
-        return replace(self.array, pointer=self.array.pointer - before, nbytes=nbytes, strides=None)
-
     def as_blocks(self) -> Array | None:
         """Return it as the blocks of a stack product, if its matrices lie on such a grid."""
-        (height, width), extent = self.array.shape[-2:], self.extent
+        (height, width), extent = self.array.shape[-2:], extent_of(self.array)
         if self.layout.islower() or any(x < 0 or x % (height * width) for x in self.steps[:-2]):
             return None
         block = (height, width) if self.layout == "N" else (width, height)
@@ -77,8 +56,31 @@ class Operand(NamedTuple):
         return blocks if blocks.on_device else look_at_numpy(blocks.name, as_numpy(blocks))
 
 
-def batch_shape(a: Operand, b: Operand) -> tuple[int, ...]:
-    left, right = a.array.shape, b.array.shape
+def matrices(name: str, given: Any) -> Array:
+    """Describe a user's operand, which may have any strides."""
+    array = look_at(given, name)
+    if len(array.shape) < 2:
+        raise SmmValueError(
+            f"{name} has shape {array.shape}; it must be (..., rows, columns), so give a vector an "
+            "axis of size 1"
+        )
+    size = array.dtype.itemsize or 1
+    if math.gcd(array.pointer, *(array.strides or ())) % size and array.nbytes:
+        if array.on_device:
+            raise SmmValueError(f"{name} is not aligned to {size} bytes; pass a copy")
+        return look_at_numpy(name, array.owner.copy())
+    return array
+
+
+def extent_of(array: Array) -> Array:
+    """Return all the memory from an array's first element to its last."""
+    if not array.strides:
+        return array
+    before, nbytes = array.span()
+    return replace(array, pointer=array.pointer - before, nbytes=nbytes, strides=None)
+
+
+def batch_shape(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
     try:
         return left[:-2] if left[:-2] == right[:-2] else np.broadcast_shapes(left[:-2], right[:-2])
     except ValueError:

@@ -77,6 +77,13 @@ class Fitted:
     fitting_share, kept_share = 0.7, 0.25
     """Of the cache: what it holds with no help, and what the kept blocks may take on average."""
 
+    # Plain batches.
+    largest_for_threads = 500
+    """Elements of a tile. Beyond this, multiply-adds no longer hide behind the transfers."""
+    batch_warp_tile, batch_threads = (16, 16), 128
+    batch_shared_bytes = 72 * 1024
+    """Three thread blocks fit on a multiprocessor."""
+
     # Lists of tasks. Work counts a step of k for each tile of a block.
     spreads = Spread(128, 12), Spread(128, 32), Spread(256, 64)
     """For large, middling and tiny blocks."""
