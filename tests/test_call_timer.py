@@ -1,4 +1,4 @@
-"""smm-timer once, bmm and tasks give only right calls a time, and outlast their baselines."""
+"""The timer's modes for whole calls give only right calls a time, and outlast their baselines."""
 
 import csv
 import ctypes
@@ -13,11 +13,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from emulator.device import memory_at
+from scipy import sparse
 
 import smm
-from smm._bench.calls import batches, once, tasks
+from smm._bench.calls import batches, once, task_batches, tasks
 from smm._bench.calls.generated import GENERATED
+from smm._bench.inputs.squares import Square
 from smm._bench.inputs.tasks import fused
+from smm._bench.patterns import BlockPattern, generate_pattern
 from smm._bench.workloads import UNIFORM, make_workload
 from smm._core.arrays import as_numpy
 from smm._core.checks import DTYPES
@@ -29,6 +32,8 @@ QUICK = {
     "tasks": "tasks tasks.npy",
 }
 CALLS = {"once": ("checked", "unchecked", "planned"), "bmm": ("bmm",), "tasks": ("planned", "once")}
+CALLS["task-batches"] = "whole", "device"
+IN_BATCHES = "task-batches molecule --rows 4 --block-sizes 2,3 --batch 7"
 TASKS = [
     (5, 7, 3, 0, 1, 3),
     (1, 40, 1, 4, 0, 50),
@@ -299,6 +304,49 @@ def test_a_file_of_tasks_is_not_overwritten(timer, command):
 def test_the_generated_lists_have_the_lengths_that_the_manual_gives(seed):
     lists = (fused(generate(np.random.default_rng(seed))) for generate in GENERATED.values())
     assert [len(each.tasks) for each in lists] == [28_900, 895, 1_229, 1]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_batches_of_tasks_are_timed_and_counted(timer, dtype):
+    _, _, (result,) = outcome = timer(f"{IN_BATCHES} --dtype {dtype}")
+    assert_timed(outcome, "task-batches")
+    pattern = generate_pattern("molecule", 4, (2, 3), seed=0)
+    stored = sparse.csr_array((np.ones(len(pattern.indices)), pattern.indices, pattern.indptr))
+    products = (stored @ stored).sum()
+    assert (result["tasks"], result["batches"]) == (products, np.ceil(products / 7))
+
+
+def test_batches_of_tasks_are_timed_beside_cublas(cublas, timer):
+    assert_timed(timer(f"{IN_BATCHES} --baseline blas", "cuda"), "task-batches", ["blas"])
+
+
+@pytest.mark.gpu
+def test_batches_of_tasks_on_a_card(cuda, timer):
+    assert_timed(timer("task-batches --rows 200", "cuda"), "task-batches", ["blas"])
+
+
+def test_a_lost_batch_of_tasks_is_noticed(timer, monkeypatch):
+    def erring(a, b, c, batch, **options):
+        if len(batch) == 7:
+            smm.multiply_tasks(a, b, c, batch, **options)
+
+    monkeypatch.setattr(task_batches, "multiply_tasks", erring)
+    status, lines, _ = timer(IN_BATCHES)
+    assert (status, lines[-2].split()[:3]) == (1, ["ERROR", "molecule", "max_error"])
+
+
+def test_the_tasks_of_a_square_are_in_the_order_of_the_left_blocks():
+    sizes, indptr, indices = map(np.array, ([2, 5, 3], [0, 2, 2, 4], [0, 2, 1, 2]))
+    square = Square(BlockPattern("", sizes, indptr, indices, np.ones(4)))
+    assert square.tasks.tolist() == [
+        [2, 2, 2, 0, 0, 0],
+        [2, 3, 2, 0, 4, 14],
+        [2, 5, 3, 4, 10, 4],
+        [2, 3, 3, 4, 25, 14],
+        [3, 5, 3, 25, 10, 20],
+        [3, 3, 3, 25, 25, 35],
+    ]
+    assert (square.factor_length, square.row_elements.tolist()) == (34, [0, 20, 20, 44])
 
 
 def test_the_stack_that_is_used_once_is_in_random_order():

@@ -10,7 +10,17 @@ import numpy as np
 import pytest
 
 import smm
-from smm._commands import generate, time_packing, time_products, time_stacks, tune
+from smm._commands import (
+    generate,
+    time_batches,
+    time_once,
+    time_packing,
+    time_products,
+    time_stacks,
+    time_task_batches,
+    time_tasks,
+    tune,
+)
 from smm._stacks.problem import make_problem
 from smm._stacks.selection.tables import Table, Tuned, add_to_table
 
@@ -77,6 +87,7 @@ OWNERS = {
 }
 
 CHOICE = "triplets sizes cases sample seed dtype op-a op-b layout atomic version"
+CALLS = "repeat dtype seed device baseline json csv"
 FLAGS = {
     "generate": (generate, f"{CHOICE} target arch out compile library", "generate timer"),
     "tune": (tune, f"{CHOICE} device workload entries budget table again", "tuning timer"),
@@ -85,6 +96,10 @@ FLAGS = {
         f"{CHOICE} device workload entries warmup repeat init baseline compare json csv plot",
         "timer",
     ),
+    "timer once": (time_once, f"{CALLS} entries atomic", "timer"),
+    "timer bmm": (time_batches, f"{CALLS} working-set", "timer"),
+    "timer tasks": (time_tasks, f"{CALLS} atomic", "timer"),
+    "timer task-batches": (time_task_batches, f"{CALLS} rows block-sizes batch", "timer"),
     "timer pack": (
         time_packing,
         "tile working-set padding dtype device warmup repeat json csv",
@@ -99,11 +114,29 @@ FLAGS = {
 SETTINGS = "CACHE_DIR TUNING_DIR DEVICE NUM_THREADS MPI_DEVICE_BUFFERS NVCC"
 
 PROBLEM = "m n k dtype op_a op_b schedule"
+CALL_REPORT = "version device arrays seed results"
+CALL_RESULT = "dtype ok gflops gbytes_per_second max_error failure"
 REPORTS = {
     "5x5x5 --entries 20 --baseline naive": (
         "version device workload init seed results",
         f"{PROBLEM} layout ok gflops source entries gbytes_per_second time_us host_us plan_ms "
         "max_error failure parameters naive_gflops naive_ratio",
+    ),
+    "once 5x5x5 --entries 20 --baseline none": (
+        CALL_REPORT,
+        f"{CALL_RESULT} m n k schedule entries checked_ms unchecked_ms planned_ms",
+    ),
+    "bmm 5x5x5 --working-set 4096 --baseline numpy": (
+        CALL_REPORT,
+        f"{CALL_RESULT} m n k matrices bmm_ms numpy_ms numpy_ratio numpy_failure",
+    ),
+    "tasks 5x5x5 --baseline none": (
+        CALL_REPORT,
+        f"{CALL_RESULT} case schedule tasks shapes planned_ms once_ms",
+    ),
+    "task-batches --rows 2": (
+        CALL_REPORT,
+        f"{CALL_RESULT} pattern tasks batches whole_ms device_ms",
     ),
     "pack --working-set 4096 --dtype int32": (
         "version device direction tile results",
@@ -198,7 +231,7 @@ def test_the_keys_of_reports_stay(command, tmp_path, arguments):
     report, (outer, inner) = json.loads((tmp_path / "j").read_text()), map(keys, REPORTS[arguments])
     assert (report["version"], set(report), set(report["results"][0])) == (1, outer, inner)
     columns = (tmp_path / "c").read_text().partition("\n")[0].split(",")
-    assert set(columns) == inner - {"failure", "parameters"} | {"version"}
+    assert set(columns) == inner - {"failure", "numpy_failure", "parameters"} | {"version"}
 
 
 def test_the_keys_of_a_manifest_stay(command, tmp_path):

@@ -133,10 +133,10 @@ class Cublas(GpuBlas):
         dtype = arrays[0].dtype
         if dtype.kind == "c":
             raise SmmTypeError("cuBLAS has no grouped GEMM for complex numbers")
-        shapes, groups, counts = np.unique(
-            tasks[:, :3], axis=0, return_inverse=True, return_counts=True
-        )
-        offsets = tasks[np.argsort(groups.ravel(), kind="stable"), 3:].T
+        tasks = tasks.take(np.lexsort(tasks[:, :3].T), axis=0)
+        firsts = np.flatnonzero(np.diff(tasks[:, :3], axis=0, prepend=0).any(axis=1))
+        shapes, counts = tasks[firsts, :3], np.diff(firsts, append=len(tasks))
+        offsets = tasks[:, 3:].T
         # Only the lists of pointers are on the device.
         pointers = [
             self._device.upload(array.pointer + offset * dtype.itemsize)

@@ -10,10 +10,10 @@ import click
 
 from smm._bench import distributed as on_ranks
 from smm._bench import products
-from smm._bench.inputs.cells import parse_count
-from smm._bench.patterns import GENERATED, BlockPattern, generate_pattern, read_pattern
+from smm._bench.patterns import GENERATED, BlockPattern
 from smm._bench.products import BASELINES, time_product
 from smm._bench.reports import figure, one_line
+from smm._commands.pattern_options import chosen_patterns, pattern_options
 from smm._commands.running import WRONG_CALL, Command, check_outputs, show_progress
 from smm._commands.selection import device_option, dtype_option, seed_option
 from smm._commands.timing_options import (
@@ -25,40 +25,19 @@ from smm._commands.timing_options import (
 )
 from smm._core.checks import check_eps
 from smm._core.errors import SmmError, SmmValueError
-from smm._core.limits import MAX_DIMENSION
 from smm._devices.registry import chosen_device
 from smm._distributed.communicator import communicator_of
 from smm._distributed.placing import own_device
 
-_GPU_ROWS, _CPU_ROWS, _MOST_ROWS = 1728, 216, 1_000_000
 _FIELDS = (
     *("planned_ms", "symbolic_ms", "whole_ms", "first_ms", "products"),
     *("ranks", "balance", "sent_bytes"),
 )
 
 
-def _sizes(context: Any, parameter: Any, text: str) -> tuple[int, ...]:
-    words = text.replace(",", " ").split()
-    return tuple(parse_count("--block-sizes", word, MAX_DIMENSION) for word in words)
-
-
 @click.command(cls=Command)
-@click.argument("names", nargs=-1, metavar=f"[PATTERN.npz | {' | '.join(GENERATED)}]...")
+@pattern_options
 @click.option("--eps", type=float, default=0.0, metavar="E", help="Filter the whole product.")
-@click.option(
-    "--rows",
-    type=click.IntRange(1, _MOST_ROWS),
-    metavar="N",
-    help="The block rows of a generated pattern.  "
-    f"[default: {_GPU_ROWS} on a GPU, {_CPU_ROWS} on the CPU]",
-)
-@click.option(
-    "--block-sizes",
-    default="",
-    callback=_sizes,
-    metavar="13,26",
-    help="The sizes of a generated pattern's blocks.",
-)
 @click.option(
     "--repeat",
     type=click.IntRange(1, 10_000),
@@ -88,21 +67,10 @@ def main(
     csv_file: Path | None,
 ) -> int:
     """Check and time A @ B for block matrices of one pattern; by default, a generated solid."""
-    names = names or ("solid",)
 
     def load(is_host: bool) -> list[BlockPattern]:
-        for name in names:
-            if name not in GENERATED and not Path(name).exists():
-                raise SmmValueError(f"{name} is neither a file nor one of {', '.join(GENERATED)}")
-        files = [Path(name) for name in names if name not in GENERATED]
-        check_outputs([json_file, csv_file], files)
-        count = rows or (_CPU_ROWS if is_host else _GPU_ROWS)
-        return [
-            generate_pattern(name, count, block_sizes or GENERATED[name], seed)
-            if name in GENERATED
-            else read_pattern(Path(name))
-            for name in names
-        ]
+        check_outputs([json_file, csv_file], [Path(x) for x in names if x not in GENERATED])
+        return chosen_patterns(names, rows, block_sizes, seed, is_host=is_host)
 
     if distributed:
         ranks = communicator_of(None)

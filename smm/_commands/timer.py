@@ -8,6 +8,7 @@ _MODES = {
     "once": "time_once",
     "bmm": "time_batches",
     "tasks": "time_tasks",
+    "task-batches": "time_task_batches",
     "pack": "time_packing",
     "unpack": "time_packing",
     "matmul": "time_products",

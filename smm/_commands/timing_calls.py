@@ -1,4 +1,4 @@
-"""What the modes once, bmm and tasks share: their options, and the course of a run."""
+"""What the modes that time whole calls share: their options, and the course of a run."""
 
 import dataclasses
 import functools

@@ -62,13 +62,20 @@ class Mode:
     """The first gives the speed, and is what the baselines are compared with."""
     unit: Literal["GFlop/s", "TB/s"]
     rivals: Mapping[str, Rival]
+    device_time: Callable[[Any, int], float] | None = None
+    """Takes a contest and the rounds, and gives the first call's milliseconds on the device."""
+
+    @property
+    def times(self) -> list[str]:
+        """The keys of smm's own times."""
+        return [f"{name}_ms" for name in self.calls] + ["device_ms"] * bool(self.device_time)
 
 
 def run_contest(
     mode: Mode, setting: Setting, entrant: Entrant, rounds: int | None
 ) -> dict[str, Any]:
     """Return a case's result. It has times only if all of smm's calls are right."""
-    figures = "gflops", "gbytes_per_second", *(f"{name}_ms" for name in mode.calls)
+    figures = "gflops", "gbytes_per_second", *mode.times
     row = {**entrant.description, "ok": False, **dict.fromkeys((*figures, "max_error", "failure"))}
     for name in setting.libraries:
         row |= dict.fromkeys(f"{name}_{key}" for key in ("ms", "ratio", "failure"))
@@ -98,6 +105,8 @@ def _own_results(mode: Mode, contest: Contest, rounds: int | None) -> dict[str, 
     if wrong := [name for name, verdict in verdicts.items() if not verdict.ok]:
         return results | {"failure": f"max_error {largest:.2g} in {', '.join(wrong)}"}
     results |= {f"{name}_ms": _milliseconds(contest, calls[name], rounds) for name in mode.calls}
+    if mode.device_time:
+        results["device_ms"] = mode.device_time(contest, rounds or FEWEST_ROUNDS)
     nanoseconds = results[f"{mode.calls[0]}_ms"] * 1e6
     return results | {
         "ok": True,

@@ -13,7 +13,7 @@ def result_line(mode: Mode, title: str, row: Mapping[str, Any], baselines: Itera
         return one_line(f"ERROR {title} {row['failure']}")
     speed = _speed(mode, row)
     words = ["OK", title, mode.unit, figure(speed)]
-    words += [f"{name}_ms {figure(row[f'{name}_ms'])}" for name in mode.calls]
+    words += [f"{key} {figure(row[key])}" for key in mode.times]
     words += [f"{key} {row[key]}" for key in mode.counts]
     words.append(f"max_error {row['max_error']:.2g}")
     for name in baselines:

@@ -58,6 +58,21 @@ def blocks_of(arrays: Sequence[Any], tasks: NDArray[Any]) -> Iterator[tuple[Any,
         )
 
 
+def apart(tasks: NDArray[Any]) -> NDArray[np.int64]:
+    """Return tasks whose products lie end to end, each in a block of its own."""
+    return np.column_stack([tasks[:, :5], starts_of(tasks[:, :2].prod(axis=1))[:-1]])
+
+
+def add_products(
+    sums: NDArray[Any], first: int, tasks: NDArray[Any], products: NDArray[Any]
+) -> None:
+    """Add such products to the part of c that starts at `first`, if they belong there."""
+    offsets, sizes = tasks[:, 5] - first, tasks[:, :2].prod(axis=1)
+    rows = np.column_stack([offsets, starts_of(sizes)[:-1], sizes])
+    for offset, start, size in rows[(offsets >= 0) & (offsets < len(sums))].tolist():
+        sums[offset : offset + size] += products[start : start + size]
+
+
 class TaskContest(Contest):
     def __init__(self, setting: Setting, listed: TaskList, deterministic: bool) -> None:
         self.setting, self._deterministic = setting, deterministic
@@ -114,18 +129,15 @@ class TaskContest(Contest):
 
     def by_cublas(self) -> Contender:
         device, (a, b, c), tasks = self.setting.device, self._arrays, self._products
-        starts = starts_of(tasks[:, 0] * tasks[:, 1])
         with device.queue() as queue:
-            products = queue.zeros(int(starts[-1]), c.dtype)
-        apart = np.column_stack([tasks[:, :5], starts[:-1]])
+            products = queue.zeros(int(tasks[:, :2].prod(axis=1).sum()), c.dtype)
 
         def summed() -> NDArray[Any]:
-            found, sums = device.download(products), np.zeros(c.shape, c.dtype)
-            for offset, start, end in zip(tasks[:, 5], starts[:-1], starts[1:], strict=True):
-                sums[offset : offset + end - start] += found[start:end]
+            add_products(sums := np.zeros(c.shape, c.dtype), 0, tasks, device.download(products))
             return sums
 
-        return Contender(self.setting.libraries["blas"].grouped((a, b, products), apart), summed)
+        call = self.setting.libraries["blas"].grouped((a, b, products), apart(tasks))
+        return Contender(call, summed)
 
 
 def entrant(setting: Setting, name: str, listed: TaskList, atomic: bool) -> Entrant:

@@ -71,24 +71,24 @@ def _read_array(path: Path) -> NDArray[Any]:
 def checked_tasks(tasks: NDArray[Any]) -> TaskList:
     """Return a list that has something to time, and whose buffers can be made."""
     check_tasks_form(tasks.shape, tasks.dtype)
-    _check_count(len(tasks))
+    check_count(len(tasks))
     for column, meaning in enumerate(["it is a dimension"] * 3 + ["it is an offset"] * 3):
         check_range(f"tasks[{{}}, {column}]", tasks[:, column], 0, MAX_INDEX, meaning)
     found = TaskList(np.array(tasks, np.int64, order="C"))
     if not found.terms:
         raise SmmValueError("no task has any elements, so there is nothing to time")
     for name, length in zip("abc", found.lengths, strict=True):
-        _check_length(name, length)
+        check_length(name, length)
     TaskRuns(found.tasks, found.lengths)  # Refuses blocks of c that overlap.
     return found
 
 
-def _check_count(count: int) -> None:
-    if count > _MOST_TASKS:
-        raise SmmValueError(f"there are {count:,} tasks; the timer takes up to {_MOST_TASKS:,}")
+def check_count(count: int, most: int = _MOST_TASKS) -> None:
+    if count > most:
+        raise SmmValueError(f"there are {count:,} tasks; the timer takes up to {most:,}")
 
 
-def _check_length(name: str, length: float) -> None:
+def check_length(name: str, length: float) -> None:
     if length > MAX_INDEX:
         raise SmmValueError(
             f"{name} would have {length:,.0f} elements; the timer takes up to {MAX_INDEX:,}"
@@ -114,7 +114,7 @@ def fused(contraction: Contraction) -> TaskList:
         free = [place for place, mode in enumerate(modes) if mode not in summed]
         inner = [modes.index(mode) for mode in summed]
         width, depth = (extents[:, some].prod(axis=1, dtype=float) for some in (free, inner))
-        _check_length(name, (width.clip(1) * depth.clip(1)).sum())
+        check_length(name, (width.clip(1) * depth.clip(1)).sum())
         width, depth = width.astype(np.int64), depth.astype(np.int64)
         return coords[:, free], coords[:, inner], width, depth, starts_of(width * depth)
 
@@ -125,7 +125,7 @@ def fused(contraction: Contraction) -> TaskList:
 
     results = _ranks(rows)[left] * len(columns) + _ranks(columns)[right]
     _, firsts, blocks = np.unique(results, return_index=True, return_inverse=True)
-    _check_length("c", (m * n)[firsts].sum(dtype=float))
+    check_length("c", (m * n)[firsts].sum(dtype=float))
     offsets_c = starts_of((m * n)[firsts])[blocks]
     return checked_tasks(np.stack([m, n, k, offsets_a[left], offsets_b[right], offsets_c], axis=1))
 
@@ -141,6 +141,6 @@ def _pairs(left: NDArray[Any], right: NDArray[Any]) -> tuple[NDArray[Any], NDArr
     firsts = np.searchsorted(right[order], left)
     counts = np.searchsorted(right[order], left, side="right") - firsts
     starts = starts_of(counts)
-    _check_count(starts[-1])
+    check_count(starts[-1])
     places = np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], counts)
     return np.repeat(np.arange(len(left)), counts), order[places]
