@@ -21,6 +21,10 @@ from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
 from smm._core.libraries import look_at
 from smm._devices.parallel import team_kernel
+from smm._grouped.atomic import atomic_kernels
+from smm._grouped.kernels import CLASSES, segment_kernel
+from smm._grouped.listing import listing_sources
+from smm._grouped.problem import TaskProblem
 from smm._grouped.runs import gpu_block_kernel
 from smm._grouped.sizes import Sizes
 from smm._spgemm.foresight import product_sources
@@ -84,6 +88,33 @@ def test_every_kind_of_kernel_compiles(compiler, target):
     sources = [*map(render_kernel, sample_kernels(target)), *helper_sources(target)]
     binary = compiler.compile("\n".join(source.text for source in sources))
     assert not [source.name for source in sources if source.name.encode() not in binary]
+
+
+def task_sources(target, dtype, ops, index):
+    problem = TaskProblem(np.dtype(dtype), *ops, is_weighted="T" in ops)
+    yield from (segment_kernel(target, problem, kind) for kind in CLASSES)
+    yield from atomic_kernels(target, problem, np.dtype(index), is_narrow=index == "int32")
+    yield from listing_sources(target, problem.dtype, np.dtype(index), 2**20)
+
+
+# The architectures share out the dtypes between them.
+@pytest.mark.parametrize(
+    ("platform", "arch", "dtype", "ops", "index"),
+    [
+        ("cuda", "sm_75", "float32", "TN", "int64"),
+        ("cuda", "sm_80", "complex64", "NC", "uint16"),
+        ("cuda", "sm_90", "float64", "NN", "int32"),
+        ("cuda", "sm_90", "complex128", "CT", "int64"),
+        ("hip", "gfx90a", "float32", "NT", "int32"),
+        ("hip", "gfx942", "complex128", "CT", "int64"),
+    ],
+)
+def test_the_kernels_for_tasks_compile(platform, arch, dtype, ops, index):
+    target = gpu_target(platform, arch)
+    sources = list(task_sources(target, dtype, ops, index))
+    binary = compiler_or_skip(target).compile("\n".join(source.text for source in sources))
+    assert not [source.name for source in sources if source.name.encode() not in binary]
+    assert max(source.shared_bytes for source in sources) <= target.shared_bytes
 
 
 SM_90 = gpu_target("cuda", "sm_90")

@@ -20,6 +20,9 @@ from emulator import PRIMITIVES, EmulatedDevice
 from smm._bench.ceilings import peak_kernel
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
+from smm._grouped.atomic import atomic_kernels
+from smm._grouped.kernels import CLASSES, segment_kernel
+from smm._grouped.problem import TaskProblem
 from smm._grouped.runs import gpu_block_kernel
 from smm._grouped.sizes import Sizes
 from smm._stacks.kernels.catalogue import all_guesses, by_rule
@@ -156,6 +159,13 @@ def test_so_do_the_kernels_for_block_matrices_and_for_the_peak_rate(arch):
         binary = compiler_or_skip(target).compile(source.text)
         assert "mfma" in engines_in(binary)
         assert not spills_in(binary)
+
+
+def test_the_kernels_for_tasks_use_the_matrix_cores():
+    target, problem = gpu_target("hip", "gfx90a"), TaskProblem(np.dtype("float64"), "N", "N", False)
+    sources = [segment_kernel(target, problem, kind) for kind in CLASSES]
+    for source in sources + atomic_kernels(target, problem, np.dtype("int32"), is_narrow=True):
+        assert "mfma" in engines_in(compiler_or_skip(target).compile(source.text)), source.name
 
 
 def test_a_kernel_without_matrix_cores_and_one_that_spills_would_be_noticed():
