@@ -1,6 +1,5 @@
 """A list of tasks, bound to the CPU's kernel."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from smm._grouped.tasks import TaskRuns
 from smm._stacks.launch import StackLaunch
 from smm._stacks.scaling import scale
 
-_WORK_PER_WAKING = 3_000_000
 _LONG_WORK_PER_THREAD = 1_000_000_000
 
 
@@ -28,7 +26,7 @@ class CpuTaskLaunch(StackLaunch):
         dtype: np.dtype[Any], op_a: str, op_b: str,
     ) -> None:  # fmt: skip
         self._program = device.load(cpu_tasks_source(device.target, dtype, op_a, op_b))
-        self._shares = shares = share_out(runs, dtype)
+        self._shares = shares = share_out(runs, dtype, thread_count())
         if coefficients is not None and runs.order is not None:
             coefficients = coefficients[runs.order]
         self._bound = {
@@ -40,25 +38,28 @@ class CpuTaskLaunch(StackLaunch):
             "claim": 1,
             "next_task": 0,
         }
+        self._launches: dict[int, Launch] = {}
         m, n = runs.columns[:2].take(runs.bounds[:-1], axis=1)
         self._written_bytes = int(m @ n) * dtype.itemsize
-        # Threads wake one after another, so the time is least at a square root.
-        wanted = math.isqrt(int(shares.work) // _WORK_PER_WAKING)
-        self._threads = min(len(shares.table), max(1, wanted))
 
     def __call__(
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
     ) -> None:
-        threads, shares = min(self._threads, thread_count()), self._shares
-        kind = LongLaunch if shares.work > threads * _LONG_WORK_PER_THREAD else Launch
+        shares = self._shares
+        launch = self._launch_on(min(shares.threads, thread_count()) if shares.threads > 1 else 1)
+        partials = queue.empty(shares.partials, c.dtype) if shares.slots else None
+        tickets = queue.zeros(shares.slots, np.int32) if shares.slots else None
         overwrites = beta == 0 and self._written_bytes == c.nbytes
-        launch = kind(
-            self._program, threads, **self._bound, a=a, b=b, c=c, alpha=alpha,
-            overwrites=overwrites,
-            partials=queue.empty(shares.partials, c.dtype) if shares.slots else None,
-            tickets=queue.zeros(shares.slots, np.int32) if shares.slots else None,
-        )  # fmt: skip
         queue.reserve(launch)
         if beta != 1 and not overwrites:
             scale(queue, c, beta)
-        launch(queue)
+        launch(
+            queue, a=a, b=b, c=c, alpha=alpha, overwrites=overwrites, partials=partials,
+            tickets=tickets,
+        )  # fmt: skip
+
+    def _launch_on(self, threads: int) -> Launch:
+        if threads not in self._launches:
+            kind = LongLaunch if self._shares.work > threads * _LONG_WORK_PER_THREAD else Launch
+            self._launches[threads] = kind(self._program, threads, **self._bound)
+        return self._launches[threads]

@@ -18,9 +18,9 @@ from smm._grouped.sizes import Sizes
 _EVERY_PATCH = range(1, 65)
 """Larger sizes split into the same patches as these."""
 _PANEL_BYTES = 24 * 1024
-_LEAST_DEPTH = 128
+_MOST_DEPTH = 256
 _PACKED_ROWS = 512
-_LARGE = 64
+LARGE = 64
 """Blocks of c with so many rows and columns gain from packing."""
 
 
@@ -39,7 +39,7 @@ class CpuArithmetic:
     """Without it there is no workspace, and neither an op_b nor coefficients."""
     has_thin_paths: bool = True
     packed_rows: int = _PACKED_ROWS
-    large: int = _LARGE
+    large: int = LARGE
 
     @property
     def is_complex(self) -> bool:
@@ -55,20 +55,27 @@ class CpuArithmetic:
         return max(self.tallest)
 
     @property
-    def panel_bytes(self) -> int:
-        """In one row of the widest patch."""
-        return len(self.tallest[self.lanes]) * self.lanes * np.finfo(self.dtype).bits // 8
+    def real_bytes(self) -> int:
+        return self.dtype.itemsize // (2 if self.is_complex else 1)
+
+    @property
+    def packed_patch(self) -> tuple[int, int]:
+        """The vectors and rows of the one patch of a large block: the widest but one."""
+        heights = self.tallest[self.lanes]
+        return len(heights) - 1, heights[-2]
 
     @property
     def depth(self) -> int:
         """The steps of k that are packed at once, so that a panel of b stays in the L1 cache."""
-        return max(_PANEL_BYTES // max(self.panel_bytes, 96), _LEAST_DEPTH)
+        row_bytes = self.packed_patch[0] * self.lanes * self.real_bytes
+        return min(_PANEL_BYTES // row_bytes, _MOST_DEPTH)
 
     @property
     def workspace_bytes(self) -> int:
-        """A packed panel of b, the packed rows of a with a gap after each, and room to align."""
-        rows = self.packed_rows * (self.depth * self.dtype.itemsize + CACHE_LINE)
-        return (self.depth * self.panel_bytes + rows + CACHE_LINE) * self.packs
+        """The widest panel of b, the packed rows of a with a gap after each, and room to align."""
+        panel = self.depth * len(self.tallest[self.lanes]) * self.lanes * self.real_bytes
+        pitch = self.depth * self.dtype.itemsize + CACHE_LINE
+        return (panel + (self.packed_rows + self.packed_patch[1]) * pitch + CACHE_LINE) * self.packs
 
 
 def cpu_arithmetic(
@@ -84,12 +91,12 @@ def cpu_arithmetic(
         tallest[lanes] = [rows // reals for rows in most[: 2 if lanes > reals else 1]]
     patches: dict[int, set[tuple[int, int]]] = {lanes: set() for lanes in tallest}
     tiles = {rows for m in heights for rows in _parts(m, _PACKED_ROWS)}
-    for n in widths:
-        lanes = next(lanes for lanes in tallest if lanes <= n * reals)
-        panels = _parts(ceil_div(n * reals, lanes), len(tallest[lanes]))
-        for vectors, m in itertools.product(panels, tiles):
-            patches[lanes] |= {(vectors, rows) for rows in _parts(m, tallest[lanes][vectors - 1])}
-    listed = {lanes: sorted(shapes) for lanes, shapes in patches.items() if shapes}
+    for m, n in itertools.product(tiles, widths):
+        if not packing_pays(m, n):
+            lanes = next(lanes for lanes in tallest if lanes <= n * reals)
+            for vectors in _parts(ceil_div(n * reals, lanes), len(tallest[lanes])):
+                patches[lanes] |= {(vectors, x) for x in _parts(m, tallest[lanes][vectors - 1])}
+    listed = {x: sorted(shapes) for x, shapes in patches.items() if shapes or x == max(tallest)}
     return CpuArithmetic(dtype, op_a, op_b, tallest, listed)
 
 
@@ -115,12 +122,14 @@ def cpu_block_kernel(
     )
     arithmetic = cpu_arithmetic(target, dtype, heights=m, widths=n)
     arithmetic = replace(arithmetic, packs=packs, has_thin_paths=False)
-    name = f"smm_spgemm_blockwise_{dtype}_{digest(arithmetic)}"
-    return arithmetic, render("grouped/cpu", name, target, dtype=dtype, arithmetic=arithmetic)
+    only = [sizes[0] if len(sizes) == 1 else None for sizes in (m, n)]
+    name = f"smm_spgemm_blockwise_{dtype}_{digest((arithmetic, only))}"
+    source = render("grouped/cpu", name, target, dtype=dtype, arithmetic=arithmetic, only=only)
+    return arithmetic, source
 
 
 def packing_pays(m: int, n: int) -> bool:
-    return min(m, n) >= _LARGE
+    return min(m, n) >= LARGE
 
 
 def _parts(total: int, most: int) -> set[int]:
