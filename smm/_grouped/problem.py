@@ -6,6 +6,7 @@ import numpy as np
 
 from smm._core.arrays import Array
 from smm._core.checks import BLAS_LETTERS
+from smm._stacks.sorting import table_steps
 
 
 class TaskProblem(NamedTuple):
@@ -22,6 +23,5 @@ class TaskProblem(NamedTuple):
 
 def table_arguments(tasks: Array) -> dict[str, Any]:
     """Return a user's table as kernels take it."""
-    size = tasks.dtype.itemsize
-    pitch, step = tasks.strides or (tasks.shape[1] * size, size)
-    return {"tasks": tasks, "pitch": pitch // size, "step": step // size, "count": tasks.shape[0]}
+    pitch, step = table_steps(tasks)
+    return {"tasks": tasks, "pitch": pitch, "step": step, "count": tasks.shape[0]}

@@ -76,6 +76,14 @@ def can_read(stack: Array) -> bool:
     return is_aligned and stack.dtype.isnative
 
 
+def table_steps(table: Array) -> tuple[int, int]:
+    """Return the elements between rows, and between fields. A key is a row of equal fields."""
+    if not table.strides:
+        return (1, 0) if len(table.shape) == 1 else (table.shape[1], 1)
+    pitch, step, *_ = (*table.strides, 0)
+    return pitch // table.dtype.itemsize, step // table.dtype.itemsize
+
+
 def sorting_sources(
     target: Target, stack: Array, most_c: int = MAX_INDEX, *, cuts: bool
 ) -> tuple[Source, ...]:
@@ -99,7 +107,7 @@ def ascending_order(queue: Queue, keys: Array, most: int) -> Array:
 
 def has_wrong_entry(queue: Queue, stack: Array, limits: Limits) -> bool:
     """Wait for a stack that is not empty, and check it."""
-    tally, (pitch, step), count = queue.mailbox(), _steps(stack), stack.shape[0]
+    tally, (pitch, step), count = queue.mailbox(), table_steps(stack), stack.shape[0]
     queue.launch(
         _kernel(queue.device.target, "check", stack.dtype), ceil_div(count, _LEAST_CHUNK),
         fields=stack, pitch=pitch, step=step, count=count, chunk=_LEAST_CHUNK, tally=tally,
@@ -141,7 +149,7 @@ class SortedStack:
         chunks = ceil_div(count, chunk)
 
         for turn, (column, shift, digits) in enumerate(passes):
-            (pitch, step), to = _steps(stack), spare or queue.scratch((count, 3), _INT32)
+            (pitch, step), to = table_steps(stack), spare or queue.scratch((count, 3), _INT32)
             if table:
                 queue.launch(
                     _kernel(target, "count", stack.dtype), chunks, fields=stack, pitch=pitch,
@@ -200,14 +208,6 @@ def _needed(
     dtypes = (dtype,) if is_one_pass or dtype == _INT32 else (dtype, _INT32)
     sources = tuple(_kernel(target, step, each) for each in dtypes for step in steps)
     return (*sources, _kernel(target, "cut")) if cuts and not is_one_pass else sources
-
-
-def _steps(stack: Array) -> tuple[int, int]:
-    """Return the elements between entries, and between fields. A key is three equal fields."""
-    if not stack.strides:
-        return (1, 0) if len(stack.shape) == 1 else (3, 1)
-    pitch, step, *_ = (*stack.strides, 0)
-    return pitch // stack.dtype.itemsize, step // stack.dtype.itemsize
 
 
 def _passes(most: int) -> tuple[_Pass, ...]:
