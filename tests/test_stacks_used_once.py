@@ -122,9 +122,10 @@ def test_keys_out_of_range_still_get_a_permutation(gpu):
 
 @pytest.mark.parametrize("runs", [(1,), (1, 3, 2), (FEW_ENTRIES,), (FEW_ENTRIES, 1)], ids=str)
 @pytest.mark.parametrize("beta", [0, 0.3])
-def test_a_tiny_stack_on_the_cpu_gives_the_bits_of_a_plan(runs, beta):
+@pytest.mark.parametrize("form", [np.array, np.ndarray.tolist])
+def test_a_tiny_stack_on_the_cpu_gives_the_bits_of_a_plan(runs, beta, form):
     a, b, c, stack = make_case(PROBLEM, runs)
-    once = smm.multiply_stack(a, b, c.copy(), stack, beta=beta)
+    once = smm.multiply_stack(a, b, c.copy(), form(stack), beta=beta)
     assert_close(once, reference(PROBLEM, a, b, c, stack, 1, beta, named_only=False), 100)
     assert once.tobytes() == smm.plan_stack(a, b, c, stack)(a, b, c, beta=beta).tobytes()
 

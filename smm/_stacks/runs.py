@@ -117,7 +117,9 @@ class FewRuns(NamedTuple):
 
 
 def few_runs(stack: Any, block_counts: Sequence[int]) -> FewRuns | None:
-    """Return those for a tiny array of right entries, for which Python is quicker than NumPy."""
+    """Return those for a tiny stack of right entries, for which Python is quicker than NumPy."""
+    if type(stack) in (list, tuple) and len(stack) <= FEW_ENTRIES:
+        stack = as_integers("stack", stack, (0, 3))
     if type(stack) is not np.ndarray or stack.shape[1:] != (3,) or stack.dtype.kind not in "iu":
         return None
     if not 0 < (count := len(stack)) <= FEW_ENTRIES:
