@@ -108,6 +108,14 @@ using value = double;  // as summed
 
 __device__ __forceinline__ bool is_zero(element x) { return x == 0; }
 
+template <class Wide>
+__device__ __forceinline__ Wide shuffle_wide(Wide x, int from_lane) {
+  union { Wide whole; int words[sizeof(Wide) / 4]; } bits = {x};
+#pragma unroll
+  for (int& word : bits.words) word = shuffle(word, from_lane);
+  return bits.whole;
+}
+
 __device__ __forceinline__ void atomic_add(bool wanted, element* to, element x) {
   atomic_add_if(wanted, to, x);
 }
@@ -175,21 +183,22 @@ __device__ __forceinline__ int c_lane_column(int lane, int e) { return permuted(
 __device__ __forceinline__ int fragment_row(int i) { return 8 * i; }
 __device__ __forceinline__ int fragment_column(int j) { return 8 * j; }
 
+template <int ROWS = ROW_FRAGMENTS, int COLUMNS = COLUMN_FRAGMENTS>
 __device__ __forceinline__ void multiply(Accumulators& accumulators, const Fragments& f) {
   value a[ROW_FRAGMENTS];
 #pragma unroll
-  for (int i = 0; i < ROW_FRAGMENTS; ++i) a[i] = a_value(f.a[i]);
+  for (int i = 0; i < ROWS; ++i) a[i] = a_value(f.a[i]);
 #pragma unroll
-  for (int j = 0; j < COLUMN_FRAGMENTS; ++j) {
+  for (int j = 0; j < COLUMNS; ++j) {
     const value b = b_value(f.b[j]);
 #pragma unroll
-    for (int i = 0; i < 2; i += 2) {
+    for (int i = 0; i + 1 < ROWS; i += 2) {
       value *upper = accumulators[i][j], *lower = accumulators[i + 1][j];
       mma_16x8x4(upper[0], upper[1], lower[0], lower[1],
                  a[i], a[i + 1], b);
     }
 #pragma unroll
-    for (int i = 2; i < ROW_FRAGMENTS; ++i) {
+    for (int i = 2; i < ROWS; ++i) {
       mma_8x8x4(accumulators[i][j][0], accumulators[i][j][1], a[i], b);
     }
   }
@@ -223,7 +232,7 @@ struct Window {
 
 // A warp's tile of a block of m x n.
 struct WarpTile {
-  int row, column, lane, m, n;
+  int row, column, lane, m, n, pitch = n;
 
   // Only fragments from the given one on can reach beyond the block's edge.
   __device__ __forceinline__ bool has_row(int i) const {
@@ -238,9 +247,9 @@ struct WarpTile {
     element* mine[FRAGMENT_SIZE];
 #pragma unroll
     for (int e = 0; e < FRAGMENT_SIZE; ++e)
-      mine[e] = settled(c_block + ((row + lane_row(lane)) * n + column + c_lane_column(lane, e)));
+      mine[e] = settled(c_block + ((row + lane_row(lane)) * pitch + column + c_lane_column(lane, e)));
     for_each_accumulator([&](int i, int j, int e) {
-      visit(accumulators[i][j][e], mine[e] + (fragment_row(i) * n + fragment_column(j)),
+      visit(accumulators[i][j][e], mine[e] + (fragment_row(i) * pitch + fragment_column(j)),
             has_row(i) && has_column(c_lane_column(lane, e), j));
     });
   }
@@ -250,19 +259,20 @@ struct WarpTile {
 // staging buffer in shared memory. It has whole rows, which follow each other in c.
 __device__ __forceinline__ void flush(Accumulators& accumulators, WarpTile tile, element* c_block, element alpha) {
   using Real = double;
-  element* const to = c_block + tile.row * N;
+  element* const to = c_block + tile.row * tile.n;
   char* const staging = static_cast<char*>(shared_memory()) + threadIdx.x / WARP * 4256;
   element* const from = reinterpret_cast<element*>(staging + reinterpret_cast<unsigned long long>(to) % 16);
   wait_adds();
   for_each_accumulator([&](int i, int j, int e) {
     const int row = lane_row(tile.lane) + fragment_row(i), column = c_lane_column(tile.lane, e);
     if (tile.has_row(i) && tile.has_column(column, j))
-      from[row * N + column + fragment_column(j)] = element(value(alpha) * accumulators[i][j][e]);
+      from[row * tile.n + column + fragment_column(j)] = element(value(alpha) * accumulators[i][j][e]);
   });
-  const int reals = lesser(WARP_ROWS, M - tile.row) * N * (sizeof(element) / sizeof(Real));
+  const int reals = lesser(WARP_ROWS, tile.m - tile.row) * tile.n * (sizeof(element) / sizeof(Real));
   start_adds(reinterpret_cast<Real*>(to), reinterpret_cast<const Real*>(from), reals, tile.lane);
   clear(accumulators);
 }
+
 
 constexpr int ROW_TILES = 1, COLUMN_TILES = 1;
 constexpr int SPLIT_K = 1, K_TILES = 1;
@@ -276,6 +286,7 @@ struct Strides {
 // A lane's own first elements of one product's k-tile.
 struct KTile {
   const element *a, *b;
+  Strides strides;
 };
 
 // Loads the k-tile from `first_k` on of the products `index` up to `end`, at most BATCH, and only then
@@ -283,13 +294,15 @@ struct KTile {
 // The three functions take a product's place in the batch.
 template <class Depth, class Locate, class Before>
 __device__ __forceinline__ void load_and_multiply(
-    Accumulators& accumulators, Fragments (&fragments)[BATCH][STEPS], WarpTile tile, Strides strides,
-    int index, int end, int first_k, Depth k_of, Locate k_tile_of, Before before_multiplying) {
+    Accumulators& accumulators, Fragments (&fragments)[BATCH][STEPS], WarpTile tile, int index, int end,
+    int first_k, Depth k_of, Locate k_tile_of, Before before_multiplying) {
   const auto has_step = [&](int next, int step) { return step < 6 || first_k + step * STEP < k_of(next); };
 #pragma unroll
   for (int next = 0; next < BATCH; ++next) {
     if (next > 0 && index + next >= end) break;
     const KTile at = k_tile_of(next);
+    const long long a_row = at.strides.a_row, a_k = at.strides.a_k;
+    const long long b_k = at.strides.b_k, b_column = at.strides.b_column;
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       if (!has_step(next, step)) break;
@@ -299,12 +312,12 @@ __device__ __forceinline__ void load_and_multiply(
       const bool inside = whole || first_k + lane_k(tile.lane) < k_of(next) - k;
 #pragma unroll
       for (int i = 0; i < ROW_FRAGMENTS; ++i)
-        load_if(inside && tile.has_row(i), at.a + (fragment_row(i) * strides.a_row + k * strides.a_k),
+        load_if(inside && tile.has_row(i), at.a + (fragment_row(i) * a_row + k * a_k),
                 f.a[i]);
 #pragma unroll
       for (int j = 0; j < COLUMN_FRAGMENTS; ++j)
         load_if(inside && tile.has_column(b_lane_column(tile.lane), j),
-                at.b + (k * strides.b_k + fragment_column(j) * strides.b_column),
+                at.b + (k * b_k + fragment_column(j) * b_column),
                 f.b[j]);
     }
   }
@@ -356,6 +369,7 @@ smm_d_23x23x23_nn_atomic_direct_840f7e(
       const auto k_tile_of = [&](int next) {
         return KTile{settled(block<M * K>(my_a, batch[next].a) + a_offset(0, first_k)),
                      settled(block<K * N>(my_b, batch[next].b) + b_offset(first_k, 0)),
+                     {a_offset(1, 0), a_offset(0, 1), b_offset(1, 0), b_offset(0, 1)},
         };
       };
       const auto before_multiplying = [&](int next) {
@@ -364,8 +378,8 @@ smm_d_23x23x23_nn_atomic_direct_840f7e(
           current_c = batch[next].c;
         }
       };
-      load_and_multiply(accumulators, fragments, tile, {a_offset(1, 0), a_offset(0, 1), b_offset(1, 0), b_offset(0, 1)},
-                        index, end, first_k, [](int) { return K; }, k_tile_of, before_multiplying);
+      load_and_multiply(accumulators, fragments, tile, index, end, first_k, [](int) { return K; }, k_tile_of,
+                        before_multiplying);
     }
   }
 

@@ -109,6 +109,14 @@ using value = double;  // as summed
 
 __device__ __forceinline__ bool is_zero(element x) { return x == 0; }
 
+template <class Wide>
+__device__ __forceinline__ Wide shuffle_wide(Wide x, int from_lane) {
+  union { Wide whole; int words[sizeof(Wide) / 4]; } bits = {x};
+#pragma unroll
+  for (int& word : bits.words) word = shuffle(word, from_lane);
+  return bits.whole;
+}
+
 __device__ __forceinline__ void atomic_add(bool wanted, element* to, element x) {
   atomic_add_if(wanted, to, x);
 }
@@ -182,21 +190,22 @@ __device__ __forceinline__ int c_lane_column(int lane, int e) { return permuted(
 __device__ __forceinline__ int fragment_row(int i) { return 8 * i; }
 __device__ __forceinline__ int fragment_column(int j) { return 8 * j; }
 
+template <int ROWS = ROW_FRAGMENTS, int COLUMNS = COLUMN_FRAGMENTS>
 __device__ __forceinline__ void multiply(Accumulators& accumulators, const Fragments& f) {
   value a[ROW_FRAGMENTS];
 #pragma unroll
-  for (int i = 0; i < ROW_FRAGMENTS; ++i) a[i] = a_value(f.a[i]);
+  for (int i = 0; i < ROWS; ++i) a[i] = a_value(f.a[i]);
 #pragma unroll
-  for (int j = 0; j < COLUMN_FRAGMENTS; ++j) {
+  for (int j = 0; j < COLUMNS; ++j) {
     const value b = b_value(f.b[j]);
 #pragma unroll
-    for (int i = 0; i < 2; i += 2) {
+    for (int i = 0; i + 1 < ROWS; i += 2) {
       value *upper = accumulators[i][j], *lower = accumulators[i + 1][j];
       mma_16x8x4(upper[0], upper[1], lower[0], lower[1],
                  a[i], a[i + 1], b);
     }
 #pragma unroll
-    for (int i = 2; i < ROW_FRAGMENTS; ++i) {
+    for (int i = 2; i < ROWS; ++i) {
       mma_8x8x4(accumulators[i][j][0], accumulators[i][j][1], a[i], b);
     }
   }
@@ -230,7 +239,7 @@ struct Window {
 
 // A warp's tile of a block of m x n.
 struct WarpTile {
-  int row, column, lane, m, n;
+  int row, column, lane, m, n, pitch = n;
 
   // Only fragments from the given one on can reach beyond the block's edge.
   __device__ __forceinline__ bool has_row(int i) const {
@@ -245,16 +254,16 @@ struct WarpTile {
     element* mine[FRAGMENT_SIZE];
 #pragma unroll
     for (int e = 0; e < FRAGMENT_SIZE; ++e)
-      mine[e] = settled(c_block + ((row + lane_row(lane)) * n + column + c_lane_column(lane, e)));
+      mine[e] = settled(c_block + ((row + lane_row(lane)) * pitch + column + c_lane_column(lane, e)));
     for_each_accumulator([&](int i, int j, int e) {
-      visit(accumulators[i][j][e], mine[e] + (fragment_row(i) * n + fragment_column(j)),
+      visit(accumulators[i][j][e], mine[e] + (fragment_row(i) * pitch + fragment_column(j)),
             has_row(i) && has_column(c_lane_column(lane, e), j));
     });
   }
 };
 
-constexpr int WARP_TILES = 3;  // in a block of C
-constexpr int TILE_SIZE = ROW_FRAGMENTS * COLUMN_FRAGMENTS * FRAGMENT_SIZE * WARP;
+constexpr int WARP_TILES = 3;  // in a segment
+constexpr int TILE_SIZE = 6 * WARP;
 constexpr int FAN_IN_BITS = 4, FAN_IN = 1 << FAN_IN_BITS, LOADED_AT_ONCE = 2;
 
 // Where a lane keeps a sum when it hands its tile to another warp.
@@ -312,6 +321,7 @@ __device__ __forceinline__ void store(Accumulators& accumulators, WarpTile tile,
     if (exists) *to = element(sum);
   });
 }
+
 
 constexpr int WARPS_DOWN = 1, WARPS_ACROSS = 3;
 // So many thread blocks cover one block of C.

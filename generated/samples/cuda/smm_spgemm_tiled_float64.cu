@@ -137,6 +137,14 @@ using value = double;  // as summed
 
 __device__ __forceinline__ bool is_zero(element x) { return x == 0; }
 
+template <class Wide>
+__device__ __forceinline__ Wide shuffle_wide(Wide x, int from_lane) {
+  union { Wide whole; int words[sizeof(Wide) / 4]; } bits = {x};
+#pragma unroll
+  for (int& word : bits.words) word = shuffle(word, from_lane);
+  return bits.whole;
+}
+
 __device__ __forceinline__ int lesser(int x, int y) { return x < y ? x : y; }
 
 using stored = double;  // in C
@@ -204,15 +212,16 @@ __device__ __forceinline__ int c_lane_column(int lane, int e) { return permuted(
 __device__ __forceinline__ int fragment_row(int i) { return 8 * i; }
 __device__ __forceinline__ int fragment_column(int j) { return 8 * j; }
 
+template <int ROWS = ROW_FRAGMENTS, int COLUMNS = COLUMN_FRAGMENTS>
 __device__ __forceinline__ void multiply(Accumulators& accumulators, const Fragments& f) {
   value a[ROW_FRAGMENTS];
 #pragma unroll
-  for (int i = 0; i < ROW_FRAGMENTS; ++i) a[i] = a_value(f.a[i]);
+  for (int i = 0; i < ROWS; ++i) a[i] = a_value(f.a[i]);
 #pragma unroll
-  for (int j = 0; j < COLUMN_FRAGMENTS; ++j) {
+  for (int j = 0; j < COLUMNS; ++j) {
     const value b = b_value(f.b[j]);
 #pragma unroll
-    for (int i = 0; i < 2; i += 2) {
+    for (int i = 0; i + 1 < ROWS; i += 2) {
       value *upper = accumulators[i][j], *lower = accumulators[i + 1][j];
       mma_16x8x4(upper[0], upper[1], lower[0], lower[1],
                  a[i], a[i + 1], b);

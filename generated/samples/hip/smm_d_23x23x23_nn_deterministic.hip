@@ -83,6 +83,14 @@ using value = double;  // as summed
 
 __device__ __forceinline__ bool is_zero(element x) { return x == 0; }
 
+template <class Wide>
+__device__ __forceinline__ Wide shuffle_wide(Wide x, int from_lane) {
+  union { Wide whole; int words[sizeof(Wide) / 4]; } bits = {x};
+#pragma unroll
+  for (int& word : bits.words) word = shuffle(word, from_lane);
+  return bits.whole;
+}
+
 __device__ __forceinline__ void atomic_add(bool wanted, element* to, element x) {
   atomic_add_if(wanted, to, x);
 }
@@ -154,11 +162,12 @@ __device__ __forceinline__ int c_lane_column(int lane, int e) { return 4 * e + l
 __device__ __forceinline__ int fragment_row(int i) { return 16 * i; }
 __device__ __forceinline__ int fragment_column(int j) { return 16 * j; }
 
+template <int ROWS = ROW_FRAGMENTS, int COLUMNS = COLUMN_FRAGMENTS>
 __device__ __forceinline__ void multiply(Accumulators& accumulators, const Fragments& f) {
 #pragma unroll
-  for (int i = 0; i < ROW_FRAGMENTS; ++i)
+  for (int i = 0; i < ROWS; ++i)
 #pragma unroll
-    for (int j = 0; j < COLUMN_FRAGMENTS; ++j) {
+    for (int j = 0; j < COLUMNS; ++j) {
       const value a = a_value(f.a[i]), b = b_value(f.b[j]);
       value* const sum = accumulators[i][j];
       mfma_16x16x4(
@@ -194,7 +203,7 @@ struct Window {
 
 // A warp's tile of a block of m x n.
 struct WarpTile {
-  int row, column, lane, m, n;
+  int row, column, lane, m, n, pitch = n;
 
   // Only fragments from the given one on can reach beyond the block's edge.
   __device__ __forceinline__ bool has_row(int i) const {
@@ -209,16 +218,16 @@ struct WarpTile {
     element* mine[FRAGMENT_SIZE];
 #pragma unroll
     for (int e = 0; e < FRAGMENT_SIZE; ++e)
-      mine[e] = settled(c_block + ((row + lane_row(lane)) * n + column + c_lane_column(lane, e)));
+      mine[e] = settled(c_block + ((row + lane_row(lane)) * pitch + column + c_lane_column(lane, e)));
     for_each_accumulator([&](int i, int j, int e) {
-      visit(accumulators[i][j][e], mine[e] + (fragment_row(i) * n + fragment_column(j)),
+      visit(accumulators[i][j][e], mine[e] + (fragment_row(i) * pitch + fragment_column(j)),
             has_row(i) && has_column(c_lane_column(lane, e), j));
     });
   }
 };
 
-constexpr int WARP_TILES = 1;  // in a block of C
-constexpr int TILE_SIZE = ROW_FRAGMENTS * COLUMN_FRAGMENTS * FRAGMENT_SIZE * WARP;
+constexpr int WARP_TILES = 1;  // in a segment
+constexpr int TILE_SIZE = 16 * WARP;
 constexpr int FAN_IN_BITS = 4, FAN_IN = 1 << FAN_IN_BITS, LOADED_AT_ONCE = 1;
 
 // Where a lane keeps a sum when it hands its tile to another warp.
@@ -277,6 +286,7 @@ __device__ __forceinline__ void store(Accumulators& accumulators, WarpTile tile,
   });
 }
 
+
 constexpr int ROW_TILES = 1, COLUMN_TILES = 1;
 constexpr int SPLIT_K = 2, K_TILES = 1;
 constexpr int BATCH = 1, STEPS = 6;  // products, and steps of each, that are loaded at once
@@ -289,6 +299,7 @@ struct Strides {
 // A lane's own first elements of one product's k-tile.
 struct KTile {
   const element *a, *b;
+  Strides strides;
 };
 
 // Loads the k-tile from `first_k` on of the products `index` up to `end`, at most BATCH, and only then
@@ -296,13 +307,15 @@ struct KTile {
 // The three functions take a product's place in the batch.
 template <class Depth, class Locate, class Before>
 __device__ __forceinline__ void load_and_multiply(
-    Accumulators& accumulators, Fragments (&fragments)[BATCH][STEPS], WarpTile tile, Strides strides,
-    int index, int end, int first_k, Depth k_of, Locate k_tile_of, Before before_multiplying) {
+    Accumulators& accumulators, Fragments (&fragments)[BATCH][STEPS], WarpTile tile, int index, int end,
+    int first_k, Depth k_of, Locate k_tile_of, Before before_multiplying) {
   const auto has_step = [&](int next, int step) { return step < 6 || first_k + step * STEP < k_of(next); };
 #pragma unroll
   for (int next = 0; next < BATCH; ++next) {
     if (next > 0 && index + next >= end) break;
     const KTile at = k_tile_of(next);
+    const long long a_row = at.strides.a_row, a_k = at.strides.a_k;
+    const long long b_k = at.strides.b_k, b_column = at.strides.b_column;
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       if (!has_step(next, step)) break;
@@ -312,12 +325,12 @@ __device__ __forceinline__ void load_and_multiply(
       const bool inside = whole || first_k + lane_k(tile.lane) < k_of(next) - k;
 #pragma unroll
       for (int i = 0; i < ROW_FRAGMENTS; ++i)
-        load_if(inside && tile.has_row(i), at.a + (fragment_row(i) * strides.a_row + k * strides.a_k),
+        load_if(inside && tile.has_row(i), at.a + (fragment_row(i) * a_row + k * a_k),
                 f.a[i]);
 #pragma unroll
       for (int j = 0; j < COLUMN_FRAGMENTS; ++j)
         load_if(inside && tile.has_column(b_lane_column(tile.lane), j),
-                at.b + (k * strides.b_k + fragment_column(j) * strides.b_column),
+                at.b + (k * b_k + fragment_column(j) * b_column),
                 f.b[j]);
     }
   }
@@ -372,12 +385,13 @@ smm_d_23x23x23_nn_deterministic_direct_ce6e0b(
       const auto k_tile_of = [&](int next) {
         return KTile{settled(block<M * K>(my_a, batch[next].a) + a_offset(0, first_k)),
                      settled(block<K * N>(my_b, batch[next].b) + b_offset(first_k, 0)),
+                     {a_offset(1, 0), a_offset(0, 1), b_offset(1, 0), b_offset(0, 1)},
         };
       };
       const auto before_multiplying = [&](int next) {
       };
-      load_and_multiply(accumulators, fragments, tile, {a_offset(1, 0), a_offset(0, 1), b_offset(1, 0), b_offset(0, 1)},
-                        index, end, first_k, [](int) { return K; }, k_tile_of, before_multiplying);
+      load_and_multiply(accumulators, fragments, tile, index, end, first_k, [](int) { return K; }, k_tile_of,
+                        before_multiplying);
     }
   }
 
