@@ -320,6 +320,15 @@ def test_batches_of_tasks_are_timed_beside_cublas(cublas, timer):
     assert_timed(timer(f"{IN_BATCHES} --baseline blas", "cuda"), "task-batches", ["blas"])
 
 
+def test_the_devices_time_is_that_of_all_batches(driver, timer, monkeypatch):
+    monkeypatch.setattr(task_batches, "_QUEUED_AT_ONCE", 3)
+    assert_timed(timer(f"{IN_BATCHES} --baseline none", "cuda"), "task-batches")
+    names = [name for name, _ in driver.launched]
+    first_gate = names.index("smm_gate")
+    timed = [name for name in names[first_gate:] if name != "smm_gate"]
+    assert names[:first_gate] == 2 * timed  # For the check, and for the wall clock.
+
+
 @pytest.mark.gpu
 def test_batches_of_tasks_on_a_card(cuda, timer):
     assert_timed(timer("task-batches --rows 200", "cuda"), "task-batches", ["blas"])
