@@ -150,7 +150,8 @@ def test_each_of_nvidias_compilers_takes_stacks_and_products(which):
 def compile_without_spills(sources):
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    flags = "-cubin -arch=sm_90 --jump-table-density=0 -Xptxas --warn-on-spills,--warning-as-error"
+    flags = "-cubin -arch=sm_90 --jump-table-density=0 -Xptxas "
+    flags += "--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error"
     text = "\n".join(source.text for source in sources)
     return compile_file(["nvcc", *flags.split()], text, "kernel.cu", "")
 

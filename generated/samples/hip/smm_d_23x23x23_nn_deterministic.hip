@@ -87,7 +87,7 @@ template <class Wide>
 __device__ __forceinline__ Wide shuffle_wide(Wide x, int from_lane) {
   union { Wide whole; int words[sizeof(Wide) / 4]; } bits = {x};
 #pragma unroll
-  for (int& word : bits.words) word = shuffle(word, from_lane);
+  for (int i = 0; i < (int)sizeof(Wide) / 4; ++i) bits.words[i] = shuffle(bits.words[i], from_lane);
   return bits.whole;
 }
 
