@@ -7,8 +7,9 @@ from smm._core.version import __version__
 from smm._devices.registry import synchronize
 from smm._grouped.plans import TaskPlan, multiply_tasks, plan_tasks
 from smm._layout.packing import pack, unpack
+from smm._matrix.functions import add, allclose, vdot
 from smm._matrix.matrix import BlockMatrix
-from smm._matrix.products import MatmulPlan, matmul, plan_matmul, vdot
+from smm._matrix.products import MatmulPlan, matmul, plan_matmul
 from smm._stacks.once import multiply_stack
 from smm._stacks.plans import PlanInfo, StackPlan, plan_stack
 from smm._stacks.sources import render
@@ -23,6 +24,8 @@ __all__ = [
     "StackPlan",
     "TaskPlan",
     "__version__",
+    "add",
+    "allclose",
     "bmm",
     "dbcsr",
     "distributed",

@@ -21,9 +21,10 @@ from smm._distributed.exchange import to_owners
 from smm._distributed.partition import Partition, partition_of, share_evenly
 from smm._distributed.product import multiply_rows
 from smm._matrix import conversions
+from smm._matrix.functions import allclose, vdot
 from smm._matrix.matrix import BlockMatrix, hull
-from smm._matrix.operators import Matrix, checked_alike, length_of, operation
-from smm._matrix.products import checked_update, matmul, returned, vdot
+from smm._matrix.operators import Matrix, aligned, length_of, operation
+from smm._matrix.products import checked_update, matmul, returned
 from smm._sparse.axis import Axis, checked_sizes
 from smm._sparse.values import Values
 
@@ -167,7 +168,7 @@ class DistributedMatrix(Matrix):
     def gershgorin(self) -> tuple[float, float]:
         """Return bounds (low, high) on the real parts of the eigenvalues."""
         held = np.repeat(self.owners == self._ranks.rank, self.row_sizes)
-        centres, radii = self.local._discs("eigenvalues", with_radii=True)
+        centres, radii = self.local._discs()
         lows, highs = np.transpose(self._ranks.collect(hull(centres[held], radii[held])))
         return (float(lows.min()), float(highs.max())) if len(held) else (0.0, 0.0)
 
@@ -220,11 +221,6 @@ class DistributedMatrix(Matrix):
             partition = placing.partition_of_columns(ranks, values.pattern, partition.links // 2)
         return type(self)(to_owners(ranks, values, partition.owners), ranks, partition)
 
-    def _add(self, sign: int, other: Self) -> Self:
-        checked_alike(self, other)
-        x, y = self._beside(other)
-        return x._with(x.local._add(sign, y.local)._values)
-
     def _beside(self, other: Self) -> tuple[Self, Self]:
         """Return this matrix and another of equal row sizes, with each row in the same place."""
         if other._partition.links > self._partition.links:
@@ -263,14 +259,19 @@ def _matmul(
 
 
 def _vdot(A: Any, B: Any) -> Any:
-    checked_alike(A, B)
-    x, y = A._beside(B)
+    x, y = aligned(A, B)
     return sum(A._ranks.collect(vdot(x.local, y.local)))
+
+
+def _allclose(A: Any, B: Any, **tolerances: Any) -> bool:
+    x, y = aligned(A, B)
+    return all(A._ranks.collect(allclose(x.local, y.local, **tolerances)))
 
 
 _DISTRIBUTED: dict[object, Callable[..., Any]] = {
     inspect.unwrap(matmul): _matmul,
     inspect.unwrap(vdot): _vdot,
+    inspect.unwrap(allclose): _allclose,
 }
 
 

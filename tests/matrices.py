@@ -32,3 +32,10 @@ def norms_of(dense, rows, columns):
 def assert_equals(found, expected, terms=1):
     assert found.shape == expected.shape
     assert_close(found.to_dense(), expected, terms)
+
+
+def mask_of(A):
+    """Return which elements of a matrix lie in its stored blocks."""
+    grid = np.zeros((len(A.row_sizes), len(A.col_sizes)), bool)
+    grid[np.repeat(np.arange(len(grid)), np.diff(A.indptr)), A.indices] = True
+    return grid.repeat(A.row_sizes, 0).repeat(A.col_sizes, 1)

@@ -328,7 +328,7 @@ def blocks(**changes):
         (lambda: eye(3).block(np.arange(2), 0), TypeError, "pass an integer"),
         (lambda: smm.MatmulPlan(eye(3), eye(3)), TypeError, "plan_matmul"),
         (lambda: eye(3) * eye(3), TypeError, "use @"),
-        (lambda: eye(3) * 1j, TypeError, "blocks are real"),
+        (lambda: smm.matmul(eye(3), eye(3), alpha=1j), TypeError, "blocks are real"),
         (lambda: eye(3) / 0, ValueError, "divisor is 0"),
         (lambda: np.eye(3) @ eye(3), TypeError, "A.T @ dense.T"),
         (lambda: eye(3) @ np.ones(4), ValueError, "of 3 rows"),

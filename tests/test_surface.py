@@ -29,6 +29,8 @@ ROOT = Path(__file__).parents[1]
 MATRIX = """
     shape; dtype; device; row_sizes; col_sizes; nblocks; T; H
     copy(); identity_like(); filter(eps); trace(); norm(); gershgorin()
+    real; imag; conj(); astype(dtype); multiply(B); restrict(B); scale(rows=None, cols=None)
+    block_diagonal()
 """
 NAMES = {
     "smm": """
@@ -49,6 +51,7 @@ NAMES = {
             target='cuda', arch=None)
         matmul(A, B, *, alpha=1, beta=0, out=None, eps=0, keep_pattern=False, stream=None)
         plan_matmul(A, B); vdot(A, B); synchronize()
+        add(A, B, *, alpha=1, beta=1); allclose(A, B, *, rtol=1e-05, atol=1e-08, equal_nan=False)
     """,
     "dbcsr": """
         process(stack, a, b, c, m, n, k, *, check=True, stream=None)
@@ -66,6 +69,7 @@ NAMES = {
         identity(sizes, *, dtype='float64', device=None)
         load(path, *, device=None); save(path); block(i, j); block_norms()
         to_dense(); to_scipy(); to_blocks(); to(device)
+        data; indptr; indices; with_data(data, *, copy=True); diagonal(); max_abs()
     """,
     "DistributedMatrix": f"""{MATRIX}
         scatter(matrix, comm=None, *, device=None)

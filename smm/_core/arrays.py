@@ -51,7 +51,7 @@ class Array:
             "version": 3,
             "shape": self.shape,
             "typestr": self.dtype.str,
-            "data": (self.pointer, False),
+            "data": (self.pointer, not self.writable),
             "stream": self.stream,
         }
 
@@ -132,6 +132,13 @@ def form_of(
                 return dtype, nbytes, strides
             step *= size
     return dtype, nbytes, None
+
+
+def read_only(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Return a view through which the array cannot be written."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def as_numpy(array: Array) -> np.ndarray[Any, Any]:

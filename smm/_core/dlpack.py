@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -95,10 +96,17 @@ def from_gpu(name: str, array: Any, platform: str, *, is_writable: bool) -> Arra
     )  # fmt: skip
 
 
-def capsule_of(array: Array, platform: str, ordinal: int) -> Any:
-    """Return a capsule that keeps a GPU's array alive. NumPy makes it, and never reads the data."""
-    capsule = as_numpy(array).__dlpack__()
-    tensor = _Tensor.from_address(_address_in(capsule, b"dltensor"))
+def capsule_of(array: Array, platform: str, ordinal: int, version: Any = None) -> Any:
+    """Return a capsule that keeps a GPU's array alive. NumPy makes it, and never reads the data.
+
+    Only a consumer that knows a `version` from 1 on can be told that the array is read-only.
+    """
+    if not array.writable and version and version[0] >= 1:
+        capsule = as_numpy(array).__dlpack__(max_version=version)
+        tensor = _Versioned.from_address(address_of(capsule)).tensor
+    else:
+        capsule = as_numpy(replace(array, writable=True)).__dlpack__()
+        tensor = _Tensor.from_address(address_of(capsule))
     tensor.data, tensor.device_type, tensor.ordinal = array.pointer, DEVICE_TYPES[platform], ordinal
     return capsule
 

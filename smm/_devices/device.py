@@ -14,7 +14,7 @@ from smm._codegen.building import Compiler
 from smm._codegen.compilers import compiler_for
 from smm._codegen.source import Source, Writer
 from smm._codegen.targets import Target
-from smm._core.arrays import DEFAULT_STREAM, Array
+from smm._core.arrays import DEFAULT_STREAM, Array, read_only
 from smm._core.memo import remembered
 
 MAILBOX_WORDS = 4
@@ -114,6 +114,9 @@ class Queue(ABC):
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         self.clear(array := self.empty(shape, dtype))
         return array
+
+    def join(self) -> None:  # noqa: B027
+        """Take this queue's place in the order of work, even if it gets none."""
 
     def hold(self, owner: object) -> None:  # noqa: B027
         """Keep an object, and the memory that it owns, alive until the work has finished."""
@@ -218,6 +221,10 @@ class Device(ABC):
         `stream` is the user's argument to the call that will fill it.
         """
         return self.empty(shape, dtype).exported()
+
+    def share(self, array: Array) -> Any:
+        """Return one of a block matrix's arrays for a user to read. It is not a copy."""
+        return read_only(array.owner)
 
     def empty_for_mpi(self, length: int, dtype: DTypeLike) -> Array:
         """Return an array that other processes can map, as they cannot a GPU's pooled memory."""

@@ -46,7 +46,8 @@ class Exported(Array):
         if stream != -1:  # Opening a queue makes it wait for the array.
             with self._device.queue(stream or DEFAULT_STREAM, self):
                 pass
-        return dlpack.capsule_of(self, self._device.target.platform, self._device.ordinal)
+        platform, version = self._device.target.platform, options.get("max_version")
+        return dlpack.capsule_of(self, platform, self._device.ordinal, version)
 
 
 def fork_message(runtime: str) -> str:
@@ -124,6 +125,15 @@ class GpuDevice(Device):
         result = Exported(owner, own.pointer, shape, own.dtype, own.nbytes)
         result.stream, result._device = handle or DEFAULT_STREAM, self
         return result
+
+    def share(self, array: Array) -> Any:
+        """It announces the default stream, which outlives every array."""
+        with self.matrix_queue(DEFAULT_STREAM) as queue:
+            queue.join()
+        pointer = array.pointer if array.nbytes else 0
+        shared = Exported(array, pointer, array.shape, array.dtype, array.nbytes, writable=False)
+        shared.stream, shared._device = DEFAULT_STREAM, self
+        return shared
 
     def empty_for_export(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """Return an array that a user may drop under work on streams that smm knows nothing of."""

@@ -26,7 +26,7 @@ BlockCsr = tuple[
 _ELEMENTS_AT_ONCE = 2**16
 
 
-def host_array(name: str, array: Any) -> NDArray[Any]:
+def host_array(name: str, array: Any, *, takes_integers: bool = False) -> NDArray[Any]:
     """Return a user's array of a supported dtype, C-contiguous on the host."""
     if hasattr(array, "tocoo"):
         raise SmmTypeError(f"{name} is a sparse matrix; convert it with BlockMatrix.from_scipy")
@@ -37,6 +37,8 @@ def host_array(name: str, array: Any) -> NDArray[Any]:
         found = np.require(array, requirements=("C", "A", "E"))
     except (TypeError, ValueError) as error:
         raise SmmValueError(f"{name} is not a regular array of numbers: {error}") from error
+    if takes_integers and found.dtype.kind in "biu":
+        return found.astype(np.float64)
     check_dtype(f"the dtype of {name}", found.dtype)
     return found
 
@@ -53,7 +55,7 @@ def placed(name: str, array: Any, device: str | None) -> tuple[Device, Array]:
     return home, home.upload(host_array(name, array))
 
 
-def _queue_for(device: Device, given: Any, placed: Array) -> AbstractContextManager[Queue]:
+def queue_for(device: Device, given: Any, placed: Array) -> AbstractContextManager[Queue]:
     """Work on the stream of a device array, and on the current one for host data."""
     return device.matrix_queue(None, placed) if is_device_array(given) else device.matrix_queue()
 
@@ -77,7 +79,7 @@ def from_dense(dense: Any, row_sizes: Any, col_sizes: Any, eps: Any, device: str
     eps = check_eps(eps)
     home, found = placed("dense", dense, device)
     rows, columns = make_axes(home, row_sizes, col_sizes, found.shape)
-    with _queue_for(home, dense, found) as queue:
+    with queue_for(home, dense, found) as queue:
         norms = dense_norms(queue, rows, columns, found)
         blocks = np.nonzero((norms != 0) & ~(norms < eps))
         return gather_blocks(queue, Pattern.from_host(home, rows, columns, *blocks), found)
@@ -94,11 +96,7 @@ def from_blocks(
     )
     block_rows = block_rows_of(flat_integers("indptr", indptr), len(rows), len(indices))
     given = Pattern.from_host(home, rows, columns, block_rows, indices)
-    if found.shape != (given.elements,):
-        raise SmmValueError(
-            f"data has shape {found.shape}, but the blocks have {given.elements} elements; pass "
-            "them flat, one row-major block after another"
-        )
+    check_elements("data", found, given.elements)
     keys = block_rows * len(columns) + given.host_indices
     pattern = given
     if np.any(keys[1:] <= keys[:-1]):
@@ -107,13 +105,38 @@ def from_blocks(
             block = int(block_rows[repeated[0]]), int(indices[repeated[0]])
             raise SmmValueError(f"indices names the block {block} twice; add the two up")
         pattern = Pattern.from_host(home, rows, columns, block_rows[order], indices[order])
-    with _queue_for(home, data, found) as queue:
-        if pattern is not given:
-            return Values(given, found).moved(queue, pattern, pattern.offsets_in_order(order))
-        values = Values.empty(queue, pattern, found.dtype)
+    if pattern is given:
+        return Values(pattern, _kept(home, data, found, copy=True))
+    with queue_for(home, data, found) as queue:
+        return Values(given, found).moved(queue, pattern, pattern.offsets_in_order(order))
+
+
+def with_data(pattern: Pattern, data: Any, *, copy: bool) -> Values:
+    home, found = placed("data", data, pattern.device.name)
+    check_elements("data", found, pattern.elements)
+    return Values(pattern, _kept(home, data, found, copy=copy))
+
+
+def _kept(device: Device, given: Any, found: Array, *, copy: bool) -> Array:
+    """Return a placed array as a matrix's data. What has crossed the link is a copy already."""
+    if is_device_array(given) != found.on_device:
+        return found
+    with queue_for(device, given, found) as queue:
+        if not (copy or found.is_lent):
+            queue.join()
+            return found
+        data = queue.empty(found.shape, found.dtype)
         if found.nbytes:
-            queue.copy(values.data, found)
-        return values
+            queue.copy(data, found)
+        return data
+
+
+def check_elements(name: str, data: Array, elements: int) -> None:
+    if data.shape != (elements,):
+        raise SmmValueError(
+            f"{name} has shape {data.shape}, but the blocks have {elements} elements; pass "
+            "them flat, one row-major block after another"
+        )
 
 
 def block_rows_of(indptr: NDArray[Any], rows: int, blocks: int) -> NDArray[np.int64]:

@@ -9,20 +9,21 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from smm._core.arrays import read_only
+from smm._core.checks import check_switch
 from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError, host_memory
 from smm._core.libraries import in_library_of, is_device_array, look_at
 from smm._devices.registry import named_device
 from smm._matrix import conversions, files
 from smm._matrix.operators import (
     Matrix,
+    as_scalar,
     check_same,
-    checked_alike,
     checked_factors,
-    length_of,
     operation,
 )
+from smm._sparse import flat, reductions
 from smm._sparse.dense import scatter_blocks
-from smm._sparse.elementwise import add
 from smm._sparse.transposition import transposed
 from smm._sparse.values import Values
 from smm._spgemm.dense import times_dense
@@ -114,6 +115,30 @@ class BlockMatrix(Matrix):
         """The number of stored blocks."""
         return len(self._values.pattern)
 
+    @property
+    def indptr(self) -> NDArray[np.int64]:
+        """Where each block row starts in `indices`, and where the last one ends; read-only."""
+        return read_only(self._values.pattern.host_indptr)
+
+    @property
+    def indices(self) -> NDArray[np.int32]:
+        """Each stored block's column, sorted within its row; read-only."""
+        return read_only(self._values.pattern.host_indices)
+
+    @property
+    def data(self) -> Any:
+        """The row-major blocks in the order of `indices`: flat, on the device, and not a copy."""
+        return self._values.pattern.device.share(self._values.data)
+
+    @operation
+    def with_data(self, data: Any, *, copy: bool = True) -> Self:
+        """Return a matrix with these blocks and other flat data, from either side, of any dtype.
+
+        With `copy=False` it may use the array itself, which must then never be written again.
+        """
+        copy = check_switch("copy", copy)
+        return self._with(conversions.with_data(self._values.pattern, data, copy=copy))
+
     def block(self, i: int, j: int) -> NDArray[Any]:
         """Return a copy of the block in block row i and block column j; zeros if it is absent."""
         pattern, device = self._values.pattern, self._values.pattern.device
@@ -163,18 +188,32 @@ class BlockMatrix(Matrix):
     @operation
     def trace(self) -> Any:
         """Return the sum of the diagonal: a float, or a complex for a complex matrix."""
-        return as_scalar(self._discs("a trace", with_radii=False)[0].sum(), self.dtype)
+        self._check_square("a trace")
+        with self._queue() as queue:
+            return as_scalar(reductions.trace(queue, self._values), self.dtype)
+
+    @operation
+    def diagonal(self) -> NDArray[Any]:
+        """Return the elements of the main diagonal in NumPy."""
+        with self._queue() as queue:
+            return reductions.diagonal(queue, self._values)
 
     @operation
     def norm(self) -> float:
         """Return the Frobenius norm."""
         with self._queue() as queue:
-            return length_of(queue.download(self._values.norms(queue)))
+            return flat.norm(queue, self._values.data)
+
+    @operation
+    def max_abs(self) -> float:
+        """Return the largest magnitude of an element: 0 without blocks, and NaN if there is one."""
+        with self._queue() as queue:
+            return flat.max_abs(queue, self._values.data)
 
     @operation
     def gershgorin(self) -> tuple[float, float]:
         """Return bounds (low, high) on the real parts of the eigenvalues."""
-        return hull(*self._discs("eigenvalues", with_radii=True)) if any(self.shape) else (0.0, 0.0)
+        return hull(*self._discs()) if any(self.shape) else (0.0, 0.0)
 
     @operation
     def __matmul__(self, other: Any) -> Any:
@@ -198,21 +237,20 @@ class BlockMatrix(Matrix):
         with self._queue() as queue:
             return self._with(transposed(queue, self._values, conjugates=conjugates))
 
-    def _add(self, sign: int, other: Self) -> Self:
-        x, y = checked_alike(self, other)
-        with self._queue() as queue:
-            return self._with(add(queue, x, sign, y))
-
     def _unit_rows(self, rows: NDArray[Any]) -> Self:
         pattern = self._values.pattern
         pattern.rows.check_matches(pattern.columns, "row_sizes", "col_sizes")
         return self._with(conversions.unit_rows(pattern.device, pattern.rows, rows, self.dtype))
 
-    def _discs(self, what: str, *, with_radii: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _check_square(self, what: str) -> None:
         if self.shape[0] != self.shape[1]:
             raise SmmValueError(f"the matrix has shape {self.shape}; only a square one has {what}")
+
+    def _discs(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return the centres and the radii of Gershgorin's discs."""
+        self._check_square("eigenvalues")
         with self._queue() as queue:
-            return self._values.discs(queue, with_radii=with_radii)
+            return reductions.diagonal(queue, self._values), reductions.radii(queue, self._values)
 
     def _times_dense(self, dense: Any) -> Any:
         on_device = is_device_array(dense)
@@ -233,11 +271,6 @@ class BlockMatrix(Matrix):
             queue.clear(result)
             times_dense(queue, self._values, found, result)
         return in_library_of(dense, product)
-
-
-def as_scalar(value: complex, dtype: np.dtype[Any]) -> complex:
-    """Return a sum as the Python type that matches a dtype."""
-    return complex(value) if dtype.kind == "c" else float(value.real)
 
 
 def hull(centres: NDArray[Any], radii: NDArray[Any]) -> tuple[float, float]:

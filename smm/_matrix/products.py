@@ -8,8 +8,8 @@ import numpy as np
 from smm._core.checks import check_eps, check_factor, check_switch
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._devices.device import Queue
-from smm._matrix.matrix import BlockMatrix, as_scalar
-from smm._matrix.operators import M, Matrix, checked_alike, checked_factors, checked_pair, operation
+from smm._matrix.matrix import BlockMatrix
+from smm._matrix.operators import M, Matrix, checked_factors, checked_pair, operation
 from smm._sparse.elementwise import add, filtered
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
@@ -41,14 +41,6 @@ def matmul(
     with A._queue(stream) as queue:
         result = update.apply(queue, A._values, B._values, _values_of(out), multiply)
     return returned(A._with(result), out)
-
-
-@operation
-def vdot(A: M, B: M) -> Any:
-    """Return the sum of conj(A) * B over the blocks that both have."""
-    x, y = checked_alike(A, B)
-    with A._queue() as queue:
-        return as_scalar(x.vdot(queue, y), A.dtype)
 
 
 class MatmulPlan:

@@ -17,8 +17,8 @@ class Axis:
     """Block sizes, on the host and on one device. It never changes, so matrices share it."""
 
     def __init__(self, device: Device, sizes: NDArray[Any]) -> None:
-        self.host_sizes = sizes.astype(np.int32)
-        self.host_sizes.flags.writeable = False
+        self._bytes = sizes.astype(np.int32).tobytes()
+        self.host_sizes = np.frombuffer(self._bytes, np.int32)
         self.host_starts = starts_of(self.host_sizes)
         self.extent = int(self.host_starts[-1])
         self.distinct: list[int] = np.flatnonzero(np.bincount(self.host_sizes)).tolist()
@@ -33,7 +33,11 @@ class Axis:
         return self.extent / len(self)
 
     def matches(self, other: "Axis") -> bool:
-        return self is other or np.array_equal(self.host_sizes, other.host_sizes)
+        if self._bytes != other._bytes:
+            return False
+        # Bytes are equal to themselves at once, so the two now share theirs.
+        self._bytes = other._bytes = min(self._bytes, other._bytes, key=id)
+        return True
 
     def check_matches(self, other: "Axis", name: str, other_name: str) -> None:
         """Raise an error that shows the first difference."""

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from smm._core.arrays import Array
+from smm._core.integers import ceil_div
 from smm._devices.device import Queue
-from smm._devices.parallel import parallel_for, team_kernel
+from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
+from smm._sparse import flat
 from smm._sparse.pattern import Pattern
 
 
@@ -41,34 +43,52 @@ class Values:
             queue, kernel, len(pattern), pattern.elements, pattern=pattern, data=self.data, **given
         )
 
+    def for_each_part(
+        self, queue: Queue, template: str, settings: dict[str, bool] | None = None, **given: Any
+    ) -> None:
+        """The same on templates/sparse/each_part.j2, which spreads the elements evenly."""
+        pattern, kernel = self.pattern, team_kernel(template, self.dtype, **settings or {})
+        _over_parts(queue, kernel, pattern, len(pattern), pattern.elements, self.data, **given)
+
     def norms(self, queue: Queue) -> Array:
         """Return each block's Frobenius norm, in double precision."""
         if self._norms is not None:
             return self._norms
-        norms = queue.empty(len(self.pattern), np.float64)
-        self.for_each_block(queue, "sparse/norms", norms=norms)
+        pattern, kernel = self.pattern, team_kernel("sparse/norms", self.dtype)
+        norms = block_norms(queue, kernel, pattern, len(pattern), pattern.elements, self.data)
         if not (self.data.is_replayed or norms.is_replayed):
             self._norms = norms
         return norms
 
-    def vdot(self, queue: Queue, other: "Values") -> complex:
-        sums = queue.empty((len(self.pattern), 2), np.float64)
-        self.for_each_block(queue, "sparse/vdot", y=other.pattern, y_data=other.data, sums=sums)
-        return complex(queue.download(sums).view(complex).sum())
-
-    def discs(self, queue: Queue, *, with_radii: bool) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Return each row's diagonal element and, if asked, the sum of its others' magnitudes."""
-        pattern, count = self.pattern, self.pattern.rows.extent
-        centres = queue.empty(2 * count, np.float64)
-        radii = queue.empty(count * with_radii, np.float64)
-        parallel_for(
-            queue, team_kernel("sparse/discs", self.dtype), len(pattern.rows), pattern.elements,
-            pattern=pattern, data=self.data, centres=centres, radii=radii if with_radii else None,
-        )  # fmt: skip
-        return queue.download(centres).view(complex), queue.download(radii)
-
     def moved(self, queue: Queue, pattern: Pattern, offsets: Array, **settings: bool) -> "Values":
         """Return the blocks, each at its offset in another pattern. See sparse/move.j2."""
         result = Values.empty(queue, pattern, self.dtype)
-        self.for_each_block(queue, "sparse/move", settings, offsets=offsets, moved=result.data)
+        self.for_each_part(queue, "sparse/move", settings, offsets=offsets, moved=result.data)
         return result
+
+
+def block_norms(
+    queue: Queue, kernel: TeamKernel, layout: Any, blocks: int, elements: int, data: Array
+) -> Array:
+    """Start a form of sparse/norms.j2, given the `Layout` of sparse/parts.j2 that it takes."""
+    norms, pieces = queue.empty(blocks, np.float64), ceil_div(elements, flat.PIECE)
+    is_split = blocks and layout.rows.distinct[-1] * layout.columns.distinct[-1] > flat.PIECE
+    later: dict[str, Any] = {
+        "later_norms": queue.empty(pieces, np.float64) if is_split else None,
+        "later_blocks": queue.zeros(pieces, np.int64) if is_split else None,
+    }
+    _over_parts(queue, kernel, layout, blocks, elements, data, norms=norms, **later)
+    if is_split:
+        joining = team_kernel("sparse/join_norms")
+        parallel_for(queue, joining, pieces, pieces, norms=norms, pieces=pieces, **later)
+    return norms
+
+
+def _over_parts(
+    queue: Queue, kernel: TeamKernel, layout: Any, blocks: int, elements: int, data: Array, /,
+    **given: Any,
+) -> None:  # fmt: skip
+    parallel_for(
+        queue, kernel, ceil_div(elements, flat.PIECE), elements, pattern=layout, blocks=blocks,
+        elements=elements, piece=flat.PIECE, data=data, **given,
+    )  # fmt: skip

@@ -208,8 +208,11 @@ class ChainedQueue(CudaQueue):
     def copy(self, destination: Array, source: Array) -> None:
         self._in_chain(super().copy, destination, source)
 
+    def join(self) -> None:
+        self._in_chain(lambda: None)
+
     def fetch(self, memory: NDArray[Any], pointer: int) -> None:
-        self._in_chain(lambda: None)  # The wait itself must hold up no other thread.
+        self.join()  # The wait itself must hold up no other thread.
         super().fetch(memory, pointer)
 
     def _in_chain(self, add: Callable[..., None], *arguments: Any) -> None:
