@@ -89,6 +89,21 @@ def received(call):
     return call(), traffic.received_bytes - before
 
 
+def test_elementwise_operations_on_matrices_whose_rows_lie_apart():
+    a, b = (blocky(RAGGED, RAGGED, "complex128", seed=seed) for seed in (1, 2))
+    owners, factors = in_order(len(RAGGED)), np.linspace(0, 1, len(a))
+    A, B = placed(a, RAGGED, owners), placed(b, RAGGED, LAST - owners)
+    assert_equals(smm.add(A, B, alpha=2, beta=1j), 2 * a + 1j * b)
+    assert_equals(A.multiply(B.conj()), a * b.conj())
+    assert_equals(A.restrict(B).imag, a.imag * (b != 0))
+    assert_equals(
+        A.scale(factors).block_diagonal(), factors[:, None] * a * (banded(RAGGED, 0) != 0)
+    )
+    assert smm.allclose(A, placed(a, RAGGED, LAST - owners))
+    a[-1, -1] += 1
+    assert not smm.allclose(A, placed(a, RAGGED, owners))
+
+
 @pytest.mark.parametrize(
     ("rows", "inner", "columns", "dtype", "density"),
     [

@@ -25,13 +25,13 @@ def combine(
 
     A block that an operand lacks counts as zero. See sparse/combine.j2.
     """
+    other = y.data if y else None
     if x.pattern is pattern and (y is None or y.pattern is pattern):
-        other = y and y.data
         data = flat.combine(queue, x.data, alpha, other, beta, operation=operation, dtype=dtype)
         return Values(pattern, data)
     result = Values.empty(queue, pattern, x.dtype if dtype is None else dtype)
     walk = over_blocks(pattern, x, y)
-    flat.fill(queue, result.data, x.data, alpha, y and y.data, beta, operation, 0, **walk)
+    flat.fill(queue, result.data, x.data, alpha, other, beta, operation, 0, **walk)
     return result
 
 
