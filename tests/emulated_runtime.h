@@ -18,6 +18,8 @@ extern "C" {
 Hooks hooks;
 }
 
+#define __device__
+
 struct dim3 {
   unsigned x;
   explicit dim3(unsigned x) : x(x) {}
@@ -32,6 +34,10 @@ using Result = API(Error_t);
 
 inline const char* API(GetErrorString)(Result) { return "the runtime's own words"; }
 inline Result API(GetDevice)(int* device) { return *device = 0, Result(); }
+template <class Symbol>
+Result API(GetSymbolAddress)(void** address, Symbol& symbol) {
+  return *address = &symbol, Result();
+}
 inline Result API(DeviceGetAttribute)(int* value, int, int) {
   return *value = hooks.multiprocessors, Result();
 }

@@ -4,7 +4,7 @@ import ctypes
 import re
 import shutil
 import subprocess
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from smm._core.threads import core_count
 # Of the host functions: i is an int, and p a pointer or a size.
 _FUNCTIONS = {
     "smm_multiply": "iiiippppip",
+    "smm_multiply_tasks": "ipppppip",
     "smm_transpose": "iiippip",
     "smm_allocate": "pp",
     "smm_free": "p",
@@ -124,6 +125,8 @@ class EmulatedLibrary(Library):
         self.launches, self.waits, self.memory, self._allowed = [], [], {}, {}
         self.runs_kernels, self.launch_error, self.has_memory = True, 0, True
         self.coarse, self.advice_error = {}, 0
+        mark = c_uint64.in_dll(self.binary, "smm_mark")  # The one `__device__` variable.
+        self._mark = backend.adopt(np.frombuffer(mark, np.uint64))
         self.hooks = _Hooks.in_dll(self.binary, "hooks")
         self.hooks.multiprocessors = backend.multiprocessors
         hooks = self._launch, self._allowed.__setitem__, self._allocate, self._release

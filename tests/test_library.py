@@ -24,6 +24,7 @@ from smm._codegen.compilers import find_target
 from smm._core.checks import DTYPES
 from smm._core.integers import ceil_div
 from smm._devices import registry
+from smm._grouped import atomic
 from smm._library.kernels import general_kernels, helper_kernels
 from smm._stacks.problem import Triplet, dbcsr_problem
 from smm._stacks.sources import choose_offline
@@ -151,13 +152,66 @@ class DbcsrCall:
         assert library.libsmm_acc_transpose(*arguments) == 0
         assert library.smm_synchronize(None) == 0
 
-    def process(self, stack_stream, c_stream, is_uniform=1):
+    def process(self, stack_stream, c_stream):
         """Pass only the stack that a block of this size is to be read from."""
         stacks = (self.rows, None) if max(self.triplet) > MAX_KERNEL_DIM else (None, self.stack)
         return self.library.libsmm_acc_process(
             *stacks, len(self.rows), self.type, self.a, self.b, self.c, *self.triplet,
-            MAX_KERNEL_DIM, is_uniform, byref(c_void_p(stack_stream)), byref(c_void_p(c_stream)),
+            MAX_KERNEL_DIM, 1, byref(c_void_p(stack_stream)), byref(c_void_p(c_stream)),
         )  # fmt: skip
+
+
+class Mixed:
+    """The products of two full matrices of blocks, as zero-based tasks in the order of A's blocks.
+
+    A block of B is stored as n x k, unless n or k is above `transposed_up_to`.
+    """
+
+    def __init__(self, dtype, ms, ns, ks, transposed_up_to=np.inf):
+        rng, wide = np.random.default_rng(3), np.promote_types(dtype, np.float64)
+        a, b, c = (
+            {(i, j): random_array(rng, (rows[i], columns[j]), dtype)
+             for i, j in np.ndindex(len(rows), len(columns))}
+            for rows, columns in ((ms, ks), (ks, ns), (ms, ns))
+        )  # fmt: skip
+        sums = {(i, j): sum(a[i, p].astype(wide) @ b[p, j] for p in range(len(ks))) for i, j in c}
+        b = {at: x.T if max(x.shape) <= transposed_up_to else x for at, x in b.items()}
+        self.a, self.b, self.c, self.sums = (
+            np.concatenate([block.ravel("F") for block in x.values()]) for x in (a, b, c, sums)
+        )
+        a, b, c = (
+            dict(zip(x, np.cumsum([0, *map(np.size, x.values())]), strict=False)) for x in (a, b, c)
+        )
+        self.terms = sum(ks)
+        self.tasks = np.int32([
+            (ms[i], ns[j], ks[p], a[i, p], b[p, j], c[i, j])
+            for i, p, j in np.ndindex(len(ms), len(ks), len(ns))
+        ])  # fmt: skip
+
+    def check_tasks(self, library, alpha=1, stream=None):
+        a, b, c, tasks = library.put(self.a, self.b, self.c, self.tasks)
+        kind, factor = DTYPES.index(self.c.dtype.name), np.array([alpha], self.c.dtype)
+        assert (
+            library.smm_multiply_tasks(kind, factor, a, b, c, tasks, len(self.tasks), stream) == 0
+        )
+        assert_close(library.get(c, stream), self.c + alpha * self.sums, 4 * self.terms)
+
+    def process(self, library, stack_stream=None, c_stream=None):
+        """Pass the tasks as DBCSR does, and spoil them at once. Return the status and c."""
+        a, b, c = library.put(self.a, self.b, self.c)
+        rows = np.c_[self.tasks[:, :3], self.tasks[:, 3:] + 1, self.tasks[:, 0]].copy()
+        status = library.libsmm_acc_process(
+            rows, None, len(rows), DBCSR_TYPES[self.c.dtype.name], a, b, c,
+            *rows[:, :3].max(axis=0).tolist(), MAX_KERNEL_DIM, 0,
+            byref(c_void_p(stack_stream)), byref(c_void_p(c_stream)),
+        )  # fmt: skip
+        rows[:] = 1
+        return status, library.get(c, stack_stream)
+
+    def check_dbcsr(self, library, *streams):
+        status, c = self.process(library, *streams)
+        assert status == 0
+        assert_close(c, self.c + self.sums, self.terms)
 
 
 @SHAPES
@@ -204,10 +258,107 @@ def test_threads_add_to_the_same_blocks_from_their_own_streams(library, streams,
     np.testing.assert_allclose(library.get(call.c), expected, rtol=1e-10, atol=1e-10)
 
 
-def test_a_stack_of_mixed_sizes_is_left_to_dbcsr(library):
-    call = DbcsrCall(library, (5, 13, 23), "float64", RUNS)
-    assert call.process(None, None, is_uniform=0) < 0
-    np.testing.assert_array_equal(library.get(call.c), call.first_c)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("order", ["of a", "of c", "random"])
+def test_tasks_of_mixed_shapes_in_any_order(library, streams, order, dtype):
+    case = Mixed(dtype, (5, 0, 13, 1, 33), (23, 0, 2, 9), (7, 0, 1, 18))
+    if order == "of c":
+        case.tasks = case.tasks[np.argsort(case.tasks[:, 5], kind="stable")]
+    elif order == "random":
+        case.tasks = np.random.default_rng(4).permutation(case.tasks)
+    case.check_tasks(library, -1.5 + 2j if "complex" in dtype else -1.5, streams[0])
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+@pytest.mark.parametrize(
+    "sizes",
+    [((150, 3), (131, 2), (90, 4)), ((2,), (3,), (20_000, 5)), ((9_000,), (1,), (1, 2))],
+    ids=["large", "deep", "tall"],
+)
+def test_heavy_tasks_beside_light_ones(library, sizes, dtype):
+    case = Mixed(dtype, *sizes)
+    case.tasks = case.tasks[np.argsort(case.tasks[:, 5], kind="stable")]
+    for alpha in (1, 2):
+        case.check_tasks(library, alpha)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_tasks_that_fill_the_card(on_cuda, dtype):
+    sizes = (5, 13, 5, 23, 1, 6) * 10 + (300,)
+    Mixed(dtype, sizes, sizes, sizes).check_tasks(on_cuda)
+    Mixed(dtype, sizes, sizes, sizes, MAX_KERNEL_DIM).check_dbcsr(on_cuda)
+
+
+def test_threads_add_tasks_to_the_same_blocks(library, streams):
+    case = Mixed("float64", (5, 140), (13, 131), (70, 9))
+    a, b, c, tasks = library.put(case.a, case.b, case.c, case.tasks[[0, 2, 1, 3, 4, 6, 5, 7]])
+    rounds, one = 1 if isinstance(library, EmulatedLibrary) else 100, np.ones(1)
+
+    def work(stream):
+        statuses = {
+            library.smm_multiply_tasks(0, one, a, b, c, tasks, 8, stream) for _ in range(rounds)
+        }
+        return statuses | {library.smm_synchronize(stream)}
+
+    with ThreadPoolExecutor(4) as threads:
+        assert set().union(*threads.map(work, streams[:4])) == {0}
+    expected = case.c + 4 * rounds * case.sums
+    np.testing.assert_allclose(library.get(c), expected, rtol=1e-10, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [
+        ({"type": 4}, BAD_TYPE),
+        ({"count": -1}, BAD_COUNT),
+        ({"alpha": None}, BAD_POINTER),
+        ({"b": None}, BAD_POINTER),
+        ({"a": 4}, BAD_POINTER),
+        ({"tasks": None}, BAD_POINTER),
+        ({"count": 0, "alpha": None, "tasks": None}, 0),
+        ({"alpha": np.zeros(1)}, 0),
+    ],
+    ids=str,
+)
+def test_a_wrong_or_empty_call_for_tasks_changes_nothing(library, changes, status):
+    a, c, tasks = library.put(np.full(4, np.nan), np.ones(4), np.int32([2, 2, 2, 0, 0, 0]))
+    right = {"type": 0, "alpha": np.ones(1), "a": a, "b": a, "c": c, "tasks": tasks, "count": 1}
+    assert library.smm_multiply_tasks(*{**right, **changes}.values(), None) == status
+    assert library.get(c).tolist() == [1] * 4
+
+
+def test_an_unlisted_shape_takes_offsets_before_its_pointers(library):
+    a, c, stack = library.put(np.arange(4.0), np.zeros(4), np.int32([-1, -2, -4]))
+    ends = (array.ctypes.data if library.backend.is_host else array.pointer for array in (a, a, c))
+    assert library.smm_multiply(0, 1, 1, 1, *(end + 32 for end in ends), stack, 1, None) == 0
+    assert library.get(c).tolist() == [6, 0, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_dbcsrs_mixed_stack_has_b_transposed_only_within_the_limit(library, streams, dtype):
+    case = Mixed(dtype, (5, 0, 83), (3, 80, 81), (80, 0, 2, 81), MAX_KERNEL_DIM)
+    case.check_dbcsr(library, *streams[:2])
+    case.tasks = case.tasks[np.argsort(case.tasks[:, 5], kind="stable")]
+    case.check_dbcsr(library, *streams[:2])
+
+
+def test_a_mixed_stack_is_one_launch_on_the_stream_of_stacks(on_emulator):
+    on_emulator.launches.clear()
+    on_emulator.waits.clear()
+    Mixed("float64", (5, 200), (3, 100), (90, 2), MAX_KERNEL_DIM).check_dbcsr(on_emulator, 7, 8)
+    assert [launch.stream for launch in on_emulator.launches] == [7]
+    assert (on_emulator.waits, on_emulator.memory) == ([7, 7], {})  # The last wait is the test's.
+
+
+@pytest.mark.parametrize(
+    ("failure", "status"), [(("launch_error", 209), -1209), (("has_memory", False), NO_MEMORY)]
+)
+def test_a_mixed_stack_that_fails_is_left_whole_to_dbcsr(on_emulator, monkeypatch, failure, status):
+    case = Mixed("float64", (5, 2), (3,), (4,))
+    monkeypatch.setattr(on_emulator, *failure)
+    found, c = case.process(on_emulator)
+    assert (found, c.tolist(), on_emulator.memory) == (status, case.c.tolist(), {})
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -294,12 +445,6 @@ def test_large_blocks_run_on_the_stream_of_c_and_are_awaited(on_emulator, triple
     assert (launch.stream, on_emulator.waits, on_emulator.memory) == (used, waits, {})
 
 
-def test_a_general_kernel_leaves_shared_memory_to_the_cache(on_emulator):
-    check_multiply(on_emulator, (31, 30, 3), "float64", (1,))
-    launch = on_emulator.launches[-1]
-    assert (launch.name, launch.geometry[2]) == ("smm_general_float64_32", 0)
-
-
 def test_a_failure_of_the_gpu_is_a_status(on_emulator, monkeypatch):
     call = DbcsrCall(on_emulator, (7, 9, 81), "float64", (1,))
     monkeypatch.setattr(on_emulator, "launch_error", 209)
@@ -336,12 +481,32 @@ def test_kernels_are_launched_as_python_launches_them(on_emulator, monkeypatch, 
         assert launch.arguments[-3:] == [count, min(chunk, count), tasks]
 
 
+def test_tasks_are_launched_as_python_launches_them(on_emulator, monkeypatch):
+    multiprocessors, anywhere, stamps = 132, 256, []
+    monkeypatch.setattr(on_emulator, "runs_kernels", False)
+    monkeypatch.setattr(on_emulator.hooks, "multiprocessors", multiprocessors)
+    for count in np.geomspace(1, 10**9, 300).astype(int).tolist():
+        assert on_emulator.smm_multiply_tasks(0, np.ones(1), *[anywhere] * 4, count, None) == 0
+        light, heavy = (
+            geometry(count, multiprocessors * atomic.WARPS, 32)
+            for geometry in (atomic.light_geometry, atomic.heavy_geometry)
+        )
+        for launch, expected in zip(on_emulator.launches[-2:], (light, heavy), strict=True):
+            assert launch.geometry[0] == expected.grid
+            assert launch.arguments[4:9] == [count, *expected, atomic.LIGHT_WORK * light.parts]
+        stamps.append(launch.arguments[10])
+    assert stamps == sorted(set(stamps))
+
+
 def check_every_size_of_tile(library, dtypes, listed=()):
     shapes = [(3, 7, 2), (15, 9, 18), (23, 17, 5), (29, 31, 83)]
     for triplet, dtype in [*listed, *itertools.product(shapes, dtypes)]:
         call = DbcsrCall(library, triplet, dtype, (1, 3))
         assert call.process(7, 8) == 0
         assert_close(library.get(call.c), call.first_c + call.sums, 3 * triplet[2], str(triplet))
+    for dtype in dtypes:
+        Mixed(dtype, (5, 23, 33), (0, 9, 17), (6, 1100)).check_tasks(library, -2)
+        Mixed(dtype, (5, 23), (9, 81), (6, 81), MAX_KERNEL_DIM).check_dbcsr(library)
 
 
 def test_the_hip_library_on_the_emulator(on_hip_emulator):
@@ -389,13 +554,14 @@ def test_the_examples_find_every_element_right(request, built, target, language)
     assert run(built(target) / f"example_{language}").splitlines() == [
         "5 x 13 x 23, listed kernel: 0 of 195 elements are wrong",
         "83 x 37 x 21, general kernel: 0 of 9213 elements are wrong",
+        "27 tasks of mixed shapes: 0 of 1521 elements are wrong",
     ]
 
 
 @pytest.mark.parametrize("target", ["c", "cuda"])
 def test_a_library_exports_its_interface_and_nothing_else(built, target):
     symbols = run("nm", "-D", "--defined-only", "-j", built(target) / "libsmm.so").split()
-    own = "allocate free is_listed message multiply synchronize transpose"
+    own = "allocate free is_listed message multiply multiply_tasks synchronize transpose"
     dbcsr = "finalize gpu_warp_size init is_thread_safe process transpose"
     assert set(symbols) == {
         *(f"smm_{name}" for name in own.split()),
@@ -509,6 +675,20 @@ def test_fortran_checks_the_longest_and_the_shortest_stacks_as_c_does(built, tmp
         end
     """
     expected = [BAD_COUNT, BAD_COUNT, BAD_SHAPE, BAD_SHAPE, 0, 0]
+    assert list(map(int, run_fortran(built, tmp_path, program))) == expected
+
+
+def test_fortran_tasks_are_one_based_and_checked(built, tmp_path):
+    program = """
+        use smm
+        complex :: a(3) = [(1, 2), (3, 4), (5, 6)], c(2) = 0, i = (0, 1)
+        integer :: tasks(6, 2) = reshape([1, 1, 1, 2, 3, 2, 0, 1, 1, 1, 1, 1], [6, 2])
+        print *, smm_multiply_tasks(i, a, a, c, tasks), smm_multiply_tasks(i, a, a, c, tasks(:, :0))
+        print *, smm_multiply_tasks(i, a, a, c, tasks(:3, :))
+        print *, smm_multiply_tasks(i, a(::2), a, c, tasks), int(c%re), int(c%im)
+        end
+    """
+    expected = [0, 0, BAD_COUNT, BAD_POINTER, 0, -38, 0, -9]
     assert list(map(int, run_fortran(built, tmp_path, program))) == expected
 
 

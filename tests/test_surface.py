@@ -162,6 +162,9 @@ C_DECLARATIONS = """
     typedef struct smm_entry { int a, b, c; } smm_entry;
     int smm_multiply(smm_type type, int m, int n, int k, const void *a, const void *b, void *c, \
         const smm_entry *stack, int count, void *stream);
+    typedef struct smm_task { int m, n, k, a, b, c; } smm_task;
+    int smm_multiply_tasks(smm_type type, const void *alpha, const void *a, const void *b, \
+        void *c, const smm_task *tasks, int count, void *stream);
     int smm_transpose(smm_type type, int m, int n, void *data, const int *offsets, int count, \
         void *stream);
     int smm_is_listed(smm_type type, int m, int n, int k);

@@ -15,6 +15,7 @@ VERSION = 1
 @dataclass(frozen=True)
 class ElementType:
     dtype: str
+    letter: str
     fortran: str
     dbcsr_code: int
 
@@ -44,10 +45,10 @@ class ElementType:
 
 
 TYPES = (
-    ElementType("float64", "real(c_double)", 3),
-    ElementType("float32", "real(c_float)", 1),
-    ElementType("complex128", "complex(c_double_complex)", 7),
-    ElementType("complex64", "complex(c_float_complex)", 5),
+    ElementType("float64", "d", "real(c_double)", 3),
+    ElementType("float32", "s", "real(c_float)", 1),
+    ElementType("complex128", "z", "complex(c_double_complex)", 7),
+    ElementType("complex64", "c", "complex(c_float_complex)", 5),
 )
 """In the order of `smm_type`."""
 

@@ -3,28 +3,28 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from smm._codegen.engines import WarpTile, engines_for_shape
+import numpy as np
+
 from smm._codegen.rendering import render
 from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.limits import MAX_DIMENSION
+from smm._grouped import atomic
+from smm._grouped.cpu_kernel import cpu_arithmetic
 from smm._layout.patches import transposing_lanes
 from smm._layout.transposition import GPU_GROUP_BYTES, GPU_PATCH_BYTES, transposing_kernel
 from smm._library.interface import TYPES, ElementType
 from smm._stacks.kernels.cpu import CpuConfig
-from smm._stacks.kernels.direct import Direct
 from smm._stacks.kernels.family import KernelConfig, Parameters, render_kernel
 from smm._stacks.kernels.gpu import GpuConfig, GpuParameters
-from smm._stacks.problem import Problem, Triplet, dbcsr_problem
+from smm._stacks.problem import Problem, Triplet
 from smm._stacks.sources import choose_offline
 
 DBCSR_MAX_KERNEL_DIM = 80
 """DBCSR leaves B untransposed if n or k is larger."""
 
-_GPU_TILES = (8, 16, 24, 32)
-_GPU_SUM_REGISTERS, _GPU_K_TILE_REGISTERS, _GPU_K_TILE_STEPS = 72, 64, 4
-_GPU_CHUNK, _GPU_WARPS = 4, 4
-_CPU_TILE_COLUMNS = 64
+_GPU_CHUNK = 4
+_CPU_SUMS_BYTES = 128 * 1024
 _TRANSPOSED_AT_ONCE = {
     "groups": GPU_GROUP_BYTES,
     "save": GPU_PATCH_BYTES,
@@ -69,53 +69,35 @@ def listed_kernel(problem: Problem, target: Target) -> tuple[StackKernel, str]:
 
 
 def general_kernels(target: Target) -> list[tuple[StackKernel, str]]:
-    """Return the kernels for unlisted shapes, by type, and their sources."""
-    if target.platform == "c":
-        return [_general_for_cpu(element, target) for element in TYPES]
-    return [each for element in TYPES for each in _general_for_gpu(element, target)]
+    """Return the kernels for any shapes and their sources, in the order of `smm_general`."""
+    of_type = _general_for_cpu if target.platform == "c" else _general_for_gpu
+    return [each for element in TYPES for each in of_type(element, target)]
 
 
-def _general_for_cpu(element: ElementType, target: Target) -> tuple[StackKernel, str]:
-    name, vectors = f"smm_general_{element.dtype}", 4 if target.vector_registers > 16 else 2
-    columns_of_sums = _CPU_TILE_COLUMNS * element.itemsize // element.real_bytes
-    workspace_bytes = columns_of_sums * vectors * target.vector_bytes
-    source = render(
-        "library/cpu_general",
-        name,
-        target,
-        type=element,
-        vectors=vectors,
-        tile_columns=_CPU_TILE_COLUMNS,
-    )
-    return StackKernel(name, element, Triplet(0, 0, 0), (workspace_bytes,)), source.text
+def _general_for_cpu(element: ElementType, target: Target) -> Iterable[tuple[StackKernel, str]]:
+    for kind, op_a in (("transposed_b", "T"), ("plain_b", "N")):
+        name = f"smm_{element.letter}_general_{kind}"
+        arithmetic = cpu_arithmetic(target, np.dtype(element.dtype), op_a)
+        source = render(
+            "library/cpu_tasks", name, target, dtype=element.dtype, arithmetic=arithmetic,
+            sums_bytes=_CPU_SUMS_BYTES,
+        )  # fmt: skip
+        workspace_bytes = _CPU_SUMS_BYTES + arithmetic.workspace_bytes
+        yield StackKernel(name, element, Triplet(0, 0, 0), (workspace_bytes,)), source.text
 
 
 def _general_for_gpu(element: ElementType, target: Target) -> Iterable[tuple[StackKernel, str]]:
-    """Yield a kernel for each size of tile, laid out as a direct kernel for one such tile."""
-    for side in _GPU_TILES:
-        cube = dbcsr_problem(Triplet(side, side, side), element.dtype)
-        engine = engines_for_shape(*cube.triplet, cube.numpy_dtype, target)[0]
-        tile = WarpTile(engine, side // engine.rows, side // engine.columns)
-        is_exact = tile.rows == tile.columns == side
-        if not is_exact or tile.accumulator_registers > _GPU_SUM_REGISTERS:
-            continue
-        steps = max(1, min(_GPU_K_TILE_STEPS, _GPU_K_TILE_REGISTERS // tile.step_registers))
-        problem = dbcsr_problem(Triplet(side, side, steps * engine.step), element.dtype)
-        parameters = Direct(
-            _GPU_CHUNK, engine.name, side, side, problem.triplet.k, 1, 1, _GPU_WARPS
-        )
-        # It adds from its registers.
-        config = parameters.config(problem, target, stages_adds=False)
-        name = f"smm_general_{element.dtype}_{side}"
-        source = render(
-            "library/gpu_general",
-            name,
-            target,
-            dtype=element.dtype,
-            config=config,
-            **config.rendering,
-        )
-        row = StackKernel(name, element, Triplet(side, side, 0), _numbers(config, parameters))
+    dtype = np.dtype(element.dtype)
+    for kind in ("rows", "light", "heavy"):
+        name, is_heavy = f"smm_{element.letter}_general_{kind}", kind == "heavy"
+        source = atomic.render_atomic(
+            "library/gpu_tasks", name, target, dtype, is_heavy=is_heavy, op_b="N", weighted=False,
+            op_a=None if kind == "rows" else "T",
+            offset="long long" if kind == "rows" else "unsigned",
+        )  # fmt: skip
+        tile = atomic.atomic_config(target, dtype, is_heavy=is_heavy).variants[-1].tile
+        numbers = source.threads, atomic.WARPS, source.shared_bytes, 1, 1, _GPU_CHUNK
+        row = StackKernel(name, element, Triplet(tile.columns, tile.rows, 0), numbers)
         yield row, _with_entry(source, target)
 
 

@@ -13,6 +13,7 @@ from smm._core.files import read_text
 from smm._core.limits import MAX_DIMENSION, MAX_ENTRIES
 from smm._core.version import __version__
 from smm._devices.cpu import CACHE_LINE
+from smm._grouped import atomic
 from smm._layout import transposition
 from smm._library import interface
 from smm._library.kernels import (
@@ -69,8 +70,8 @@ def write_project(
                 yield text
             advance()
 
-    def write_kernels(stem: str, texts: Iterable[str]) -> None:
-        size, rest = 1 if target.platform == "c" else _GPU_KERNELS_IN_A_FILE, iter(texts)
+    def write_kernels(stem: str, texts: Iterable[str], on_gpu: int) -> None:
+        size, rest = 1 if target.platform == "c" else on_gpu, iter(texts)
         for number in itertools.count():
             if not (bundle := list(itertools.islice(rest, size))):
                 break
@@ -78,9 +79,9 @@ def write_project(
             write(folder / sources[-1], "\n".join(bundle))
 
     general = general_kernels(target)
-    write_kernels("general", (text for _, text in general))
-    write_kernels("listed", listed_texts())
-    write_kernels("helpers", (helpers := helper_kernels(target)).values())
+    write_kernels("general", (text for _, text in general), len(general) // len(interface.TYPES))
+    write_kernels("listed", listed_texts(), _GPU_KERNELS_IN_A_FILE)
+    write_kernels("helpers", (helpers := helper_kernels(target)).values(), _GPU_KERNELS_IN_A_FILE)
     values = _values(target, listed, [row for row, _ in general])
 
     device = "cpu" if target.platform == "c" else "gpu"
@@ -121,6 +122,7 @@ def _values(
         "cache_line": CACHE_LINE,
         "listed": sorted(listed, key=lambda row: row.order),
         "general": general,
+        "atomic": atomic,
         "transposition": transposition,
         "example": next(examples, Triplet(23, 23, 23)),
     }
