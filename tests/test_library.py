@@ -3,6 +3,8 @@
 import functools
 import itertools
 import shutil
+import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_void_p
 
@@ -692,6 +694,88 @@ def test_fortran_tasks_are_one_based_and_checked(built, tmp_path):
     assert list(map(int, run_fortran(built, tmp_path, program))) == expected
 
 
+DBM_FORMS = {
+    "NONE": ("double, int, const dbm_task_t *", "2, count, NULL"),
+    "SMM_DBM_MNK_RANGE": ("const int[3][2], double, int", "NULL, 2, count"),
+    "SMM_DBM_SHAPE": (
+        "double, int, const dbm_batch_shape_t *, const dbm_task_t *",
+        "2, count, NULL, NULL",
+    ),
+    "SMM_DBM_BATCH": ("double, const dbm_batch_t *", "2, &(dbm_batch_t){count}"),
+}
+"""For each macro, the arguments between the stream and the tasks, and values for them."""
+
+
+@pytest.fixture(scope="module")
+def dbm_file(project):
+    return project("cuda") / "dbm/dbm_multiply_gpu_kernel.cu"
+
+
+def compile_for_dbm(dbm_file, folder, form, *options, shape="m, n, k"):
+    """Compile the library's file against a stand-in for DBM's header, and return the complaints."""
+    (folder / "dbm_multiply_gpu_kernel.h").write_text(f"""
+        #define __OFFLOAD
+        typedef struct Stream *offloadStream_t;
+        typedef struct {{ int {shape}, offset_a, offset_b, offset_c; }} dbm_task_t;
+        typedef struct {{ int ntasks; }} dbm_batch_t;
+        typedef struct {{ int max_m; }} dbm_batch_shape_t;
+        #ifdef __cplusplus
+        extern "C"
+        #endif
+        void dbm_multiply_gpu_launch_kernel(offloadStream_t, {DBM_FORMS[form][0]},
+            const dbm_task_t *, const double *, const double *, double *);
+    """)
+    command = ["gcc", "-Wall", "-Wextra", "-Werror", *options, "-c", dbm_file]
+    command += ["-I", folder, "-I", dbm_file.parents[1] / "include", "-o", folder / "dbm.o"]
+    return subprocess.run(command, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize("language", ["c", "c++"])
+@pytest.mark.parametrize("form", DBM_FORMS)
+def test_dbm_gets_its_products_or_an_abort(built, dbm_file, tmp_path, form, language):
+    assert not compile_for_dbm(
+        dbm_file, tmp_path, form, "-D__OFFLOAD_CUDA", f"-D{form}", "-x", language
+    )
+    (tmp_path / "user.c").write_text(f"""
+        #include <stdio.h>
+        #include "dbm_multiply_gpu_kernel.h"
+        int main(int words, char **line) {{
+            const int count = words > 1 ? -1 : 1;
+            const dbm_task_t task = {{2, 1, 1, 0, 2, 1}};
+            double a[] = {{1, 2, 3}}, c[3] = {{0}};
+            dbm_multiply_gpu_launch_kernel(NULL, {DBM_FORMS[form][1]}, &task, a, a, c);
+            printf("%g %g %g", c[0], c[1], c[2]);
+        }}
+    """)
+    run(
+        *("gcc", tmp_path / "user.c", tmp_path / "dbm.o", built("c") / "libsmm.so"),
+        *(f"-Wl,-rpath,{built('c')}", "-o", tmp_path / "user"),
+    )
+    assert run(tmp_path / "user") == "0 6 12"
+    failed = subprocess.run(
+        [tmp_path / "user", "fail"], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert (failed.returncode, "status -3" in failed.stderr) == (-signal.SIGABRT, True)
+
+
+@pytest.mark.parametrize("language", ["c", "c++"])
+def test_a_dbm_that_differs_does_not_compile(dbm_file, tmp_path, language):
+    complaints = functools.partial(compile_for_dbm, dbm_file, tmp_path)
+    for form, macro in itertools.permutations(DBM_FORMS, 2):
+        assert "conflicting" in complaints(form, "-D__OFFLOAD_CUDA", f"-D{macro}", "-x", language)
+    assert "not laid out" in complaints("NONE", "-D__OFFLOAD_CUDA", "-x", language, shape="n, m, k")
+    assert "another back end" in complaints("NONE", "-D__OFFLOAD_HIP", "-x", language)
+
+
+def test_the_hip_library_serves_a_dbm_with_device_memory(project, tmp_path):
+    file = project("hip") / "dbm/dbm_multiply_gpu_kernel.cu"
+    complaints = functools.partial(
+        compile_for_dbm, file, tmp_path, "NONE", "-xc++", "-D__OFFLOAD_HIP"
+    )
+    assert not complaints()
+    assert "hipMalloc" in complaints("-D__OFFLOAD_UNIFIED_MEMORY")
+
+
 def test_a_second_run_replaces_the_kernels_and_keeps_other_files(command, tmp_path):
     assert command("generate", "--sizes '2 3' --target c --library out")[0] == 0
     (tmp_path / "out/kernels/mine.c").write_text("mine")
@@ -699,6 +783,9 @@ def test_a_second_run_replaces_the_kernels_and_keeps_other_files(command, tmp_pa
     assert [path.name for path in tmp_path.glob("out/kernels/*.c")] == ["mine.c"]
     assert [path.name for path in tmp_path.glob("out/src/?pu.*")] == ["gpu.cu"]
     assert "4x4x4" in (tmp_path / "out/kernels/listed_0.cu").read_text()
+    assert len(list(tmp_path.glob("out/dbm/*"))) == 1
+    assert command("generate", "4x4x4 --target c --library out")[0] == 0
+    assert not list(tmp_path.glob("out/dbm/*"))
 
 
 @pytest.mark.parametrize(

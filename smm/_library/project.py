@@ -30,6 +30,7 @@ BUILD_FILE = "CMakeLists.txt"
 _MARK = f"# smm-library, version {interface.VERSION}"
 _GPU_KERNELS_IN_A_FILE = 8  # A GPU's compiler takes longer to start than to compile a kernel.
 _VARYING_FILE = re.compile(r"(kernels/(listed|general|helpers)_[0-9]+|src/[cg]pu)\.(c|cu|hip)")
+_DBM_FILE = "dbm/dbm_multiply_gpu_kernel.cu"  # CP2K has this name for HIP too.
 _SHARED_FILES = (
     *("include/smm.h", "include/smm_dbcsr.h", "include/smm.f90"),
     *("src/internal.h", "src/smm.c", "src/dbcsr.c", "src/table.c"),
@@ -87,6 +88,8 @@ def write_project(
     device = "cpu" if target.platform == "c" else "gpu"
     templates = {path: Path(path).name for path in _SHARED_FILES}
     templates[f"src/{device}{SUFFIXES[target.platform]}"] = device
+    if device == "gpu":
+        templates[_DBM_FILE] = Path(_DBM_FILE).name
     sources += [path for path in templates if path.startswith("src/")]
     for path, template in {**templates, BUILD_FILE: BUILD_FILE}.items():
         text = render(
@@ -94,8 +97,9 @@ def write_project(
         ).text
         write(folder / path, text)
 
-    for stale in {str(file.relative_to(folder)) for file in folder.glob("*/*")} - {*sources}:
-        if _VARYING_FILE.fullmatch(stale):
+    present = {str(file.relative_to(folder)) for file in folder.glob("*/*")}
+    for stale in present - {*sources, *templates}:
+        if stale == _DBM_FILE or _VARYING_FILE.fullmatch(stale):
             (folder / stale).unlink()
 
 
