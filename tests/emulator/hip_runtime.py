@@ -149,11 +149,6 @@ class StandIn(Runtime):
 
         self.stream(stream).add(copy)
 
-    @exported("pppi")
-    def hipMemcpy(self, to, source, nbytes, kind):
-        self.hipMemcpyAsync(to, source, nbytes, kind, 0)
-        self.stream(0).finish()
-
     @exported("pipp")
     def hipMemsetAsync(self, to, value, nbytes, stream):
         self.stream(stream).add(lambda: memory_at(to, nbytes).fill(value))

@@ -24,6 +24,7 @@ from smm._devices.cuda.driver import Event, call, new_stream
 from smm._devices.cuda.memory import Memory
 from smm._devices.cuda.queue import ChainedQueue, CudaQueue
 from smm._devices.cuda.streams import Streams
+from smm._devices.cuda.transfers import CudaTransfers
 from smm._devices.device import Program
 from smm._devices.gpu import GpuDevice, fork_message, new_array
 from smm._devices.stopwatch import Stopwatch
@@ -96,6 +97,7 @@ class CudaDevice(GpuDevice):
         self.multiprocessors = ask("MULTIPROCESSOR_COUNT")
         self.resident_warps = self.multiprocessors * ask("MAX_THREADS_PER_MULTIPROCESSOR") // 32
         self.cache_bytes = ask("L2_CACHE_SIZE")
+        self.transfers = CudaTransfers(context.current)
         with self.current():
             self.streams = Streams(context)
             self.memory = Memory(self.streams)
@@ -151,8 +153,7 @@ class CudaDevice(GpuDevice):
         return super().empty_from_library(shape, dtype, like)
 
     def send(self, pointer: int, memory: NDArray[Any]) -> None:
-        call(cu.cuMemcpyAsync, pointer, memory.ctypes.data, memory.nbytes, self.streams.uploads)
-        call(cu.cuStreamSynchronize, self.streams.uploads)
+        self.transfers.move(memory, pointer, self.streams.uploads, upwards=True)
 
     @remembered
     def _stopwatch(self) -> Stopwatch:

@@ -136,8 +136,7 @@ class CudaQueue(GpuQueue):
     def fetch(self, memory: NDArray[Any], pointer: int) -> None:
         self._check_may_wait()
         with self.device.current():
-            call(cu.cuMemcpyAsync, memory.ctypes.data, pointer, memory.nbytes, self._handle)
-            call(cu.cuStreamSynchronize, self._handle)
+            self.device.transfers.move(memory, pointer, self._handle, upwards=False)
 
     def mailbox(self) -> Array:
         self._check_may_wait()

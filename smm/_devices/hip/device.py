@@ -22,6 +22,7 @@ from smm._devices.gpu import IDLE_SHARE, Buffer, GpuDevice, new_array
 from smm._devices.hip.placement import knows, ordinal_of
 from smm._devices.hip.queue import HipQueue
 from smm._devices.hip.runtime import Event, ask, call, check_process, hip
+from smm._devices.hip.transfers import HipTransfers
 from smm._devices.stopwatch import Stopwatch
 
 __all__ = ["HipDevice", "device_count", "knows", "ordinal_of"]
@@ -53,7 +54,8 @@ class HipDevice(GpuDevice):
         self.resident_warps, self.cache_bytes = threads // self.target.warp, properties.l2CacheSize
         self.ordinal = ordinal
         self._dropped: deque[Callable[[], object]] = deque()
-        self._queue = HipQueue(self, ordinal)
+        self._transfers = HipTransfers(self.current)
+        self._queue = HipQueue(self, ordinal, self._transfers)
         kept = ctypes.c_uint64(properties.totalGlobalMem // IDLE_SHARE)
         threshold = hip.hipMemPoolAttr.hipMemPoolAttrReleaseThreshold
         self._pool = call("hipDeviceGetDefaultMemPool", ordinal)
@@ -100,8 +102,7 @@ class HipDevice(GpuDevice):
         return new_array(partial(self._allocate, is_plain=True), shape, dtype, DEFAULT_STREAM)
 
     def send(self, pointer: int, memory: NDArray[Any]) -> None:
-        kind = hip.hipMemcpyKind.hipMemcpyHostToDevice
-        call("hipMemcpy", pointer, memory.ctypes.data, memory.nbytes, kind)
+        self._transfers.move(memory, pointer, None, upwards=True)
 
     def synchronize(self) -> None:
         self.free_dropped()

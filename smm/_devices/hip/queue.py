@@ -20,15 +20,14 @@ from smm._devices.device import Device, Launch
 from smm._devices.gpu import GpuQueue
 from smm._devices.hip.placement import ordinal_of
 from smm._devices.hip.runtime import call, hip
-
-_COPIES = hip.hipMemcpyKind
+from smm._devices.transfers import Transfers
 
 
 class HipQueue(GpuQueue):
     """The default stream of one GPU, which all threads share."""
 
-    def __init__(self, device: Device, ordinal: int) -> None:
-        self.device, self._ordinal = device, ordinal
+    def __init__(self, device: Device, ordinal: int, transfers: Transfers) -> None:
+        self.device, self._ordinal, self._transfers = device, ordinal, transfers
         self._lock = threading.Lock()
         with device.current():
             self._link = call("hipEventCreateWithFlags", hip.hipEventDisableTiming)
@@ -68,11 +67,11 @@ class HipQueue(GpuQueue):
         call("hipMemsetAsync", array.pointer, 0, array.nbytes, None)
 
     def copy(self, destination: Array, source: Array) -> None:
-        kind = _COPIES.hipMemcpyDeviceToDevice
+        kind = hip.hipMemcpyKind.hipMemcpyDeviceToDevice
         call("hipMemcpyAsync", destination.pointer, source.pointer, source.nbytes, kind, None)
 
     def fetch(self, memory: NDArray[Any], pointer: int) -> None:
-        call("hipMemcpy", memory.ctypes.data, pointer, memory.nbytes, _COPIES.hipMemcpyDeviceToHost)
+        self._transfers.move(memory, pointer, None, upwards=False)
 
     def _order_after(self, earlier: int | None, later: int | None) -> None:
         # A wait takes the event as it is at that moment, so one event serves every link.
