@@ -15,6 +15,7 @@ from emulator.hip_runtime import StandIn
 
 import smm
 from smm._devices import registry
+from smm._sparse import flat
 from smm._spgemm import cost, product
 from smm._spgemm.tiled import product as tiled
 from smm._spgemm.tiled.kernel import tile_config
@@ -144,6 +145,14 @@ _CARDS = pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("hip", marks=
 def backend(request):
     """Each back end. The public functions work on arrays from its `upload`."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=[False, True], ids=["usual", "short"])
+def pieces(request, monkeypatch):
+    """With short pieces, small matrices have blocks in many parts, and trees of many levels."""
+    if request.param:
+        for name, value in ("PIECE", 24), ("_FAN", 3):
+            monkeypatch.setattr(flat, name, value)
 
 
 @pytest.fixture

@@ -2,10 +2,16 @@
 
 import numpy as np
 from cases import assert_close, random_array
+from hypothesis import strategies as st
 
 from smm import BlockMatrix
+from smm._core.checks import DTYPES
 
 FEW, MANY = [5, 13, 5, 5, 13], [1, 2, 3, 7, 9, 16, 17, 25, 40]
+
+axes = st.lists(st.sampled_from([1, 1, 1, 2, 5, 13, 47]), max_size=7)
+densities, seeds = st.sampled_from([0, 0.2, 0.6, 1]), st.integers(0, 99)
+dtypes = st.sampled_from(DTYPES)
 
 
 def blocky(rows, columns, dtype="float64", density=0.5, seed=0, decades=0):
@@ -20,6 +26,10 @@ def blocky(rows, columns, dtype="float64", density=0.5, seed=0, decades=0):
 def matrix(backend, rows, columns, *arguments, **options):
     dense = blocky(rows, columns, *arguments, **options)
     return BlockMatrix.from_dense(dense, rows, columns, device=backend.name), dense
+
+
+def eye(*sizes, dtype="float64"):
+    return BlockMatrix.identity(sizes, dtype=dtype, device="cpu")
 
 
 def norms_of(dense, rows, columns):

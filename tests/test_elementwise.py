@@ -6,7 +6,20 @@ from cases import assert_close, compiler_or_skip, get, put, random_array, seeded
 from emulator import EmulatedDevice
 from hypothesis import given
 from hypothesis import strategies as st
-from matrices import FEW, MANY, assert_equals, blocky, mask_of, matrix, norms_of
+from matrices import (
+    FEW,
+    MANY,
+    assert_equals,
+    axes,
+    blocky,
+    densities,
+    dtypes,
+    eye,
+    mask_of,
+    matrix,
+    norms_of,
+    seeds,
+)
 
 import smm
 from smm import BlockMatrix
@@ -14,18 +27,6 @@ from smm._core.checks import DTYPES
 from smm._core.libraries import look_at
 from smm._devices import registry
 from smm._sparse import flat
-
-axes = st.lists(st.sampled_from([1, 1, 1, 2, 5, 13, 47]), max_size=7)
-densities, seeds = st.sampled_from([0, 0.2, 0.6, 1]), st.integers(0, 99)
-dtypes = st.sampled_from(DTYPES)
-
-
-@pytest.fixture(params=[False, True], ids=["usual", "short"])
-def pieces(request, monkeypatch):
-    """With short pieces, small matrices have blocks in many parts, and trees of many levels."""
-    if request.param:
-        for name, value in ("PIECE", 24), ("_FAN", 3):
-            monkeypatch.setattr(flat, name, value)
 
 
 def pair(backend, rows, columns, dtype, density, seed, is_alike):
@@ -237,10 +238,6 @@ def test_other_architectures_are_right_on_the_emulator_and_compile(arch, dtype, 
 @pytest.mark.gpu
 def test_every_operation_for_compute_sanitizer(cuda):
     every_operation(cuda, "complex64")
-
-
-def eye(*sizes, dtype="float64"):
-    return BlockMatrix.identity(sizes, dtype=dtype, device="cpu")
 
 
 @pytest.mark.parametrize(

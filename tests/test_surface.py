@@ -68,8 +68,10 @@ NAMES = {
         from_blocks(row_sizes, col_sizes, indptr, indices, data, *, device=None)
         identity(sizes, *, dtype='float64', device=None)
         load(path, *, device=None); save(path); block(i, j); block_norms()
-        to_dense(); to_scipy(); to_blocks(); to(device)
+        to_dense(); to_scipy(); to_blocks(out=None); to(device)
         data; indptr; indices; with_data(data, *, copy=True); diagonal(); max_abs()
+        from_coo(row_sizes, col_sizes, rows, cols, blocks, *, device=None); blocks()
+        with_blocks(rows, cols, blocks, *, add=False); submatrix(block_rows, block_cols)
     """,
     "DistributedMatrix": f"""{MATRIX}
         scatter(matrix, comm=None, *, device=None)

@@ -25,3 +25,20 @@ def starts_of(lengths: NDArray[Any], dtype: DTypeLike = np.int64) -> NDArray[Any
     starts = np.zeros(len(lengths) + 1, dtype)
     np.cumsum(lengths, dtype=dtype, out=starts[1:])
     return starts
+
+
+def ranges(firsts: NDArray[Any] | int, lengths: NDArray[Any]) -> NDArray[np.int64]:
+    """Return the ranges of these lengths that start at `firsts`, one after another."""
+    starts = starts_of(lengths)
+    found: NDArray[np.int64] = np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1])
+    return found
+
+
+def stable_order(keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return what a stable `argsort` does, for keys from 0 up. A plain sort is much quicker."""
+    places, bits = np.arange(len(keys)), len(keys).bit_length()
+    if np.all(keys[1:] >= keys[:-1]):
+        return places
+    if int(keys.max()).bit_length() + bits > np.iinfo(np.int64).bits - 1:
+        return np.argsort(keys, kind="stable")
+    return np.sort(keys << bits | places) & (1 << bits) - 1

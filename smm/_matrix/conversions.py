@@ -1,27 +1,29 @@
 """Users' dense, SciPy and block CSR data, checked and turned into values; and the way back."""
 
+import sys
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._core.arrays import Array, common_dtype
-from smm._core.checks import check_dtype, check_eps, check_range
-from smm._core.errors import SmmTypeError, SmmValueError
+from smm._core.arrays import Array, check_apart, common_dtype
+from smm._core.checks import check_dtype, check_eps
+from smm._core.errors import SmmMemoryError, SmmTypeError, SmmValueError
 from smm._core.integers import starts_of
-from smm._core.libraries import is_device_array, operand
+from smm._core.libraries import is_device_array, note_written, operand
 from smm._core.limits import MAX_INDEX
 from smm._devices.device import Device, Queue
+from smm._devices.gpu import GpuQueue
 from smm._devices.registry import chosen_device, device_for, on_host
-from smm._sparse.axis import Axis, checked_sizes, flat_integers
-from smm._sparse.dense import dense_norms, gather_blocks
+from smm._sparse.axis import Axis, checked_indices, checked_sizes, flat_integers
+from smm._sparse.dense import dense_norms, gather_blocks, scatter_blocks
+from smm._sparse.gathering import gathered
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
 
-BlockCsr = tuple[
-    NDArray[np.int32], NDArray[np.int32], NDArray[np.int64], NDArray[np.int32], NDArray[Any]
-]
+BlockCsr = tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int64], NDArray[np.int32], Any]
 
 _ELEMENTS_AT_ONCE = 2**16
 
@@ -90,25 +92,30 @@ def from_blocks(
 ) -> Values:
     home, found = placed("data", data, device)
     rows, columns = make_axes(home, row_sizes, col_sizes)
-    indices = flat_integers("indices", indices)
-    check_range(
-        "indices[{}]", indices, 0, len(columns) - 1, f"there are {len(columns)} block columns"
-    )
+    indices = checked_indices("indices", indices, columns, "block columns")
     block_rows = block_rows_of(flat_integers("indptr", indptr), len(rows), len(indices))
-    given = Pattern.from_host(home, rows, columns, block_rows, indices)
-    check_elements("data", found, given.elements)
-    keys = block_rows * len(columns) + given.host_indices
-    pattern = given
-    if np.any(keys[1:] <= keys[:-1]):
-        order = np.argsort(keys)
-        if len(repeated := order[1:][np.diff(keys[order]) == 0]):
-            block = int(block_rows[repeated[0]]), int(indices[repeated[0]])
-            raise SmmValueError(f"indices names the block {block} twice; add the two up")
-        pattern = Pattern.from_host(home, rows, columns, block_rows[order], indices[order])
-    if pattern is given:
-        return Values(pattern, _kept(home, data, found, copy=True))
-    with queue_for(home, data, found) as queue:
-        return Values(given, found).moved(queue, pattern, pattern.offsets_in_order(order))
+    values = in_order(home, rows, columns, block_rows, indices, "data", data, found)
+    if len(values.pattern) < len(indices):
+        keys = np.sort(block_rows * len(columns) + indices)
+        block = divmod(int(keys[np.diff(keys).argmin()]), len(columns))
+        raise SmmValueError(f"indices names the block {block} twice; from_coo adds such blocks up")
+    return values
+
+
+def in_order(
+    device: Device, rows: Axis, columns: Axis, block_rows: NDArray[np.int64],
+    indices: NDArray[np.int64], name: str, given: Any, found: Array,
+) -> Values:  # fmt: skip
+    """Return a copy of a user's placed data, with its blocks sorted and the repeats added up."""
+    keys = block_rows * len(columns) + indices
+    if np.all(keys[1:] > keys[:-1]):
+        pattern = Pattern.from_host(device, rows, columns, block_rows, indices)
+        check_elements(name, found, pattern.elements)
+        return Values(pattern, _kept(device, given, found, copy=True))
+    offsets = starts_of(rows.host_sizes[block_rows] * columns.host_sizes[indices])
+    check_elements(name, found, int(offsets[-1]))
+    with queue_for(device, given, found) as queue:
+        return gathered(queue, rows, columns, block_rows, indices, found, device.upload(offsets))
 
 
 def with_data(pattern: Pattern, data: Any, *, copy: bool) -> Values:
@@ -226,11 +233,50 @@ def host_copy(device: Device, array: Array) -> NDArray[Any]:
     return np.array(array.owner) if device.is_host else device.read(array)
 
 
-def to_blocks(values: Values) -> BlockCsr:
+def to_dense(values: Values) -> NDArray[Any]:
+    shape = values.pattern.rows.extent, values.pattern.columns.extent
+    nbytes = shape[0] * shape[1] * values.dtype.itemsize
+    try:
+        if nbytes > sys.maxsize:
+            raise MemoryError
+        with values.pattern.device.matrix_queue() as queue:
+            return queue.download(scatter_blocks(queue, values, queue.zeros(shape, values.dtype)))
+    except MemoryError as error:
+        raise SmmMemoryError(
+            f"out of memory for a dense matrix of shape {shape}, which takes {nbytes / 1e9:,.1f} "
+            "GB; use to_scipy, or take a submatrix first"
+        ) from error
+
+
+def to_blocks(values: Values, out: Any = None) -> BlockCsr:
     pattern = values.pattern
+    data = host_copy(pattern.device, values.data) if out is None else _written_to(out, values)
     sizes = pattern.rows.host_sizes.copy(), pattern.columns.host_sizes.copy()
-    data = host_copy(pattern.device, values.data)
     return *sizes, pattern.host_indptr.copy(), pattern.host_indices.copy(), data
+
+
+def _written_to(out: Any, values: Values) -> Any:
+    """Copy the data to the front of a user's array, and return that front."""
+    found, data, device = operand("out", out, output=True), values.data, values.pattern.device
+    if found.dtype != data.dtype:
+        raise SmmTypeError(
+            f"out has dtype {found.dtype}, but the matrix has {data.dtype}; use one dtype"
+        )
+    if len(found.shape) != 1 or found.shape < data.shape:
+        raise SmmValueError(
+            f"out has shape {found.shape}; pass a flat array of at least {data.shape[0]} elements"
+        )
+    if found.on_device and (other := device_for(None, found)) is not device:
+        raise SmmValueError(f"out is on {other.name}, but the matrix is on {device.name}; move one")
+    front = found.view(0, *data.shape)
+    with queue_for(device, out, found) as queue:
+        if isinstance(queue, GpuQueue) and not found.on_device:
+            queue.fetch(front.owner.view(np.uint8), data.pointer)
+        elif data.nbytes:
+            check_apart(found, replace(data, name="the matrix"))
+            queue.copy(front, data)
+    note_written(out)
+    return out[: data.shape[0]] if hasattr(out, "__getitem__") else device.share(front)
 
 
 def to_scipy(values: Values) -> Any:

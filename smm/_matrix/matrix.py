@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from smm._core.checks import check_switch
 from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError, host_memory
 from smm._core.libraries import in_library_of, is_device_array, look_at
 from smm._devices.registry import named_device
-from smm._matrix import conversions, files
+from smm._matrix import assembly, conversions, files
 from smm._matrix.operators import (
     Matrix,
     as_scalar,
@@ -23,7 +24,7 @@ from smm._matrix.operators import (
     operation,
 )
 from smm._sparse import flat, reductions
-from smm._sparse.dense import scatter_blocks
+from smm._sparse.gathering import submatrix
 from smm._sparse.transposition import transposed
 from smm._sparse.values import Values
 from smm._spgemm.dense import times_dense
@@ -33,8 +34,8 @@ from smm._spgemm.product import multiply
 class BlockMatrix(Matrix):
     """A sparse matrix of dense blocks, whose block rows and columns each have their own size.
 
-    It lives on one device. Build it with `from_dense`, `from_scipy`, `from_blocks`, `identity` or
-    `load`. Operations return new matrices; only the `out` of a product changes.
+    It lives on one device. Build it with `from_dense`, `from_scipy`, `from_coo`, `from_blocks`,
+    `identity` or `load`. Operations return new matrices; only the `out` of a product changes.
     """
 
     __module__ = "smm"  # Pickles hold this name.
@@ -93,6 +94,24 @@ class BlockMatrix(Matrix):
 
     @classmethod
     @host_memory()
+    def from_coo(
+        cls,
+        row_sizes: ArrayLike,
+        col_sizes: ArrayLike,
+        rows: ArrayLike,
+        cols: ArrayLike,
+        blocks: Any,
+        *,
+        device: str | None = None,
+    ) -> Self:
+        """Put `blocks[i]` into block row `rows[i]` and block column `cols[i]`. Repeats add up.
+
+        `blocks` is a list of arrays, or their flat data on either side.
+        """
+        return cls(assembly.from_coo(row_sizes, col_sizes, rows, cols, blocks, device))
+
+    @classmethod
+    @host_memory()
     def identity(
         cls, sizes: ArrayLike, *, dtype: DTypeLike = "float64", device: str | None = None
     ) -> Self:
@@ -139,6 +158,31 @@ class BlockMatrix(Matrix):
         copy = check_switch("copy", copy)
         return self._with(conversions.with_data(self._values.pattern, data, copy=copy))
 
+    @operation
+    def with_blocks(
+        self, rows: ArrayLike, cols: ArrayLike, blocks: Any, *, add: bool = False
+    ) -> Self:
+        """Return the matrix with some blocks replaced or added to. They are given as to `from_coo`.
+
+        A call copies the whole matrix once, so give it all changes together.
+        """
+        adds = check_switch("add", add)
+        return self._with(assembly.with_blocks(self._values, rows, cols, blocks, adds=adds))
+
+    @operation
+    def submatrix(self, block_rows: ArrayLike | slice, block_cols: ArrayLike | slice) -> Self:
+        """Return some block rows and block columns, each chosen by a list, a slice or a mask."""
+        pattern = self._values.pattern
+        rows = assembly.chosen("block_rows", block_rows, pattern.rows, "block rows")
+        columns = assembly.chosen("block_cols", block_cols, pattern.columns, "block columns")
+        with self._queue() as queue:
+            return self._with(submatrix(queue, self._values, rows, columns))
+
+    @host_memory()
+    def blocks(self) -> Iterator[tuple[int, int, NDArray[Any]]]:
+        """Yield (i, j, block) for each stored block, row by row. They are read-only, in NumPy."""
+        return assembly.each_block(self._values)
+
     def block(self, i: int, j: int) -> NDArray[Any]:
         """Return a copy of the block in block row i and block column j; zeros if it is absent."""
         pattern, device = self._values.pattern, self._values.pattern.device
@@ -157,12 +201,9 @@ class BlockMatrix(Matrix):
         with self._queue() as queue:
             return conversions.host_copy(queue.device, self._values.norms(queue))
 
-    @host_memory()
     def to_dense(self) -> NDArray[Any]:
         """Return the whole matrix as a NumPy array."""
-        with self._queue() as queue:
-            zeros = queue.zeros(self.shape, self.dtype)
-            return queue.download(scatter_blocks(queue, self._values, zeros))
+        return conversions.to_dense(self._values)
 
     @host_memory()
     def to_scipy(self) -> Any:
@@ -170,9 +211,12 @@ class BlockMatrix(Matrix):
         return conversions.to_scipy(self._values)
 
     @host_memory()
-    def to_blocks(self) -> conversions.BlockCsr:
-        """Return the five arguments of `from_blocks` in NumPy, with each row's columns sorted."""
-        return conversions.to_blocks(self._values)
+    def to_blocks(self, out: Any = None) -> conversions.BlockCsr:
+        """Return the five arguments of `from_blocks` in NumPy, with each row's columns sorted.
+
+        The data goes to the front of `out`, if that is given: a flat array on either side.
+        """
+        return conversions.to_blocks(self._values, out)
 
     def to(self, device: str) -> Self:
         """Return this matrix on a device."""

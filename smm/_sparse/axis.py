@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._core.checks import as_integers, check_stack_form
+from smm._core.checks import as_integers, check_range, check_stack_form
 from smm._core.errors import SmmValueError
 from smm._core.integers import starts_of
 from smm._core.limits import MAX_DIMENSION, MAX_INDEX
@@ -68,6 +68,13 @@ def checked_sizes(name: str, values: Any) -> NDArray[Any]:
             f"{name}[{place}] is {sizes[place]}; block sizes go from 1 to {MAX_DIMENSION}"
         )
     return sizes
+
+
+def checked_indices(name: str, values: Any, axis: Axis, lines: str) -> NDArray[np.int64]:
+    """Return a user's numbers of blocks along an axis, whose `lines` are "block rows" or such."""
+    indices = flat_integers(name, values)
+    check_range(f"{name}[{{}}]", indices, 0, len(axis) - 1, f"there are {len(axis)} {lines}")
+    return indices.astype(np.int64, copy=False)
 
 
 def check_block_count(count: int) -> None:
