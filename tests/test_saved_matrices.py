@@ -1,12 +1,15 @@
 """Saved matrices open whole, and a file that cannot be opened is named with its fault."""
 
+import gzip
 import itertools
 import os
 import signal
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy
 from programs import run, start
 
 import smm
@@ -43,6 +46,45 @@ def test_a_wrong_file_is_named_with_its_fault(tmp_path, changes, message):
     np.savez(tmp_path / "wrong.npz", **kept)
     with pytest.raises(smm.SmmError, match=f"wrong.npz.*{message}"):
         BlockMatrix.load(tmp_path / "wrong.npz")
+
+
+@pytest.mark.parametrize("shape", [(2**40,), (2**70,), (0, 2**70), (-1,), (3,), "(("], ids=str)
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_header_that_declares_other_than_the_file_holds(tmp_path, shape, compression):
+    header = f"{{'descr': '<f8', 'fortran_order': False, 'shape': {shape}}}".encode()
+    data = b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header
+    path = tmp_path / "false.npz"
+    with zipfile.ZipFile(FORMAT_1) as good, zipfile.ZipFile(path, "w", compression) as false:
+        for name in good.namelist():
+            false.writestr(name, data if name == "data.npy" else good.read(name))
+    with pytest.raises(ValueError, match=r"false\.npz is .*damaged"):
+        BlockMatrix.load(path, device="cpu")
+
+
+def write_packed(path, matrix):
+    with gzip.open(path, "wb") as file:
+        scipy.io.mmwrite(file, matrix)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "matrix"),
+    [
+        ("a.mtx", scipy.io.mmwrite, scipy.sparse.coo_array(DENSE)),
+        ("a.mtx", scipy.io.mmwrite, DENSE),
+        ("a.mtx.gz", write_packed, scipy.sparse.coo_array(DENSE)),
+        ("a.npz", scipy.sparse.save_npz, scipy.sparse.csr_array(DENSE)),
+        ("a.npz", scipy.sparse.save_npz, scipy.sparse.coo_array(DENSE)),
+        ("a.npy", np.save, DENSE),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*spmatrix")
+def test_the_advice_for_another_format_works(tmp_path, name, write, matrix):
+    write(path := tmp_path / name, matrix)
+    with pytest.raises(ValueError, match=f"{name} is .*; use BlockMatrix") as caught:
+        BlockMatrix.load(path)
+    names = {"BlockMatrix": BlockMatrix, "scipy": scipy, "numpy": np, "path": path}
+    found = eval(str(caught.value).partition("; use ")[2], names | {"row_sizes": [1, 2]})
+    np.testing.assert_array_equal(found.to_dense(), DENSE)
 
 
 def test_a_file_that_is_cut_or_changed_anywhere_is_refused_or_still_right(tmp_path):

@@ -1,12 +1,18 @@
 """Block matrices in .npz files. docs/block-matrices.md gives the format."""
 
+import codecs
+import io
+import math
 import os
+import tokenize
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from smm._core.errors import SmmError, SmmIndexError, SmmTypeError, SmmValueError
 from smm._core.files import rewriting
@@ -16,6 +22,12 @@ from smm._sparse.values import Values
 
 FORMAT, VERSION = "smm-block-matrix", 1
 _ARRAYS = ("row_sizes", "col_sizes", "indptr", "indices", "data")
+_BYTES_AT_ONCE, _MOST_HEADER_BYTES = 2**18, 2**14
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError),
+    *(ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError),
+)
+"""What reading an archive raises, and what parsing an array's header does."""
 
 
 def save(values: Values, name: Any) -> None:
@@ -32,7 +44,13 @@ def save(values: Values, name: Any) -> None:
 
 def load(name: Any, device: str | None) -> Values:
     path = _path(name)
-    arrays = read_arrays(path)
+    try:
+        arrays = read_arrays(path)
+    except SmmValueError:
+        _check_no_other_format(path)
+        raise
+    if str(arrays.get("format")) != FORMAT and {"format", "shape", "data"} <= arrays.keys():
+        raise _other_format(path, "a SciPy matrix", "from_scipy", "scipy.sparse.load_npz")
     if str(arrays.get("format")) != FORMAT:
         raise SmmValueError(
             f"{path} is not a saved BlockMatrix; it holds {', '.join(arrays) or 'nothing'}. Read "
@@ -58,19 +76,63 @@ def load(name: Any, device: str | None) -> Values:
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
-    """Return all that an .npz file holds. It never unpickles."""
+    """Return all arrays of an .npz file. It never unpickles."""
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            # NumPy may stop short of an array's end, and then its checksum is never compared.
-            if damaged := zipfile.ZipFile(file).testzip():
-                raise zipfile.BadZipFile(f"{damaged} fails its check")
-            return {key: np.asarray(value) for key, value in archive.items()}
+        with zipfile.ZipFile(path) as archive:
+            members = {name: _contents(archive, name) for name in archive.namelist()}
+        return {
+            name.removesuffix(".npy"): _array(name, contents)
+            for name, contents in members.items()
+            if contents.startswith(np.lib.format.MAGIC_PREFIX)
+        }
     except OSError as error:
         raise SmmValueError(f"cannot read {path}: {error.strerror or error}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+    except _DAMAGE as error:
         raise SmmValueError(
             f"{path} is cut short, damaged or not an .npz file of plain arrays ({error})"
         ) from None
+
+
+def _contents(archive: zipfile.ZipFile, name: str) -> bytearray:
+    """Read to the end, where the checksum is compared, and believe no size that the file states."""
+    contents = bytearray()
+    with archive.open(name) as member:
+        while more := member.read(_BYTES_AT_ONCE):
+            contents += more
+    return contents
+
+
+def _array(name: str, contents: bytearray) -> NDArray[Any]:
+    """Return the array in the bytes of an .npy file, without a copy."""
+    header = io.BytesIO(contents[:_MOST_HEADER_BYTES])
+    is_short = np.lib.format.read_magic(header) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0
+    shape, is_fortran, dtype = read(header)
+    if dtype.hasobject:
+        raise ValueError(f"{name} holds Python objects")
+    if math.prod(shape) * dtype.itemsize != (nbytes := len(contents) - header.tell()):
+        raise ValueError(f"{name} declares the shape {shape} of {dtype}, but has {nbytes} bytes")
+    return np.ndarray(shape, dtype, contents, header.tell(), order="F" if is_fortran else "C")
+
+
+def _check_no_other_format(path: Path) -> None:
+    """Name the reader of a file that starts as another kind of matrix does."""
+    start = b""
+    with suppress(OSError):
+        if path.is_file():  # A pipe would wait for another writer.
+            with path.open("rb") as file:
+                start = file.read(_MOST_HEADER_BYTES)
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        raise _other_format(path, "one array of NumPy", "from_dense", "numpy.load")
+    words = start.removeprefix(codecs.BOM_UTF8).lower().split()[:3]
+    is_packed = bool(start) and path.name.lower().endswith((".mtx.gz", ".mtx.bz2"))
+    if is_packed or words[:1] == [b"%%matrixmarket"]:
+        builder = "from_dense" if b"array" in words else "from_scipy"
+        raise _other_format(path, "a Matrix Market file", builder, "scipy.io.mmread")
+
+
+def _other_format(path: Path, kind: str, builder: str, reader: str) -> SmmValueError:
+    return SmmValueError(f"{path} is {kind}; use BlockMatrix.{builder}({reader}(path), row_sizes)")
 
 
 def _path(name: Any) -> Path:
