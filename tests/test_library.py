@@ -229,6 +229,21 @@ def test_dbcsr_transposes_and_then_processes(library, streams, triplet, dtype):
     assert_close(library.get(call.c, streams[0]), call.first_c + call.sums, max(RUNS) * triplet[2])
 
 
+def test_a_warp_takes_more_entries_of_an_unlisted_shape_than_it_has_lanes(on_emulator, monkeypatch):
+    monkeypatch.setattr(on_emulator.hooks, "multiprocessors", 1)
+    check_multiply(on_emulator, (2, 3, 2), "float64", (1, 7, 92) * 100)
+    assert on_emulator.launches[-1].arguments[6] > 32
+
+
+@pytest.mark.parametrize(
+    ("triplet", "side"), [((7, 7, 99), 8), ((13, 9, 5), 16), ((40, 37, 2), 24), ((96, 96, 1), 32)]
+)
+def test_an_unlisted_shape_is_one_launch_with_a_tile_that_fits(on_emulator, triplet, side):
+    on_emulator.launches.clear()
+    check_multiply(on_emulator, triplet, "float64", (2, 1))
+    assert [launch.name for launch in on_emulator.launches] == [f"smm_d_general_{side}"]
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_general_cpu_kernel_stays_inside_its_arrays(on_c, dtype):
     for m, k in itertools.product(range(1, 70), (1, 2, 19)):
@@ -290,6 +305,20 @@ def test_tasks_that_fill_the_card(on_cuda, dtype):
     sizes = (5, 13, 5, 23, 1, 6) * 10 + (300,)
     Mixed(dtype, sizes, sizes, sizes).check_tasks(on_cuda)
     Mixed(dtype, sizes, sizes, sizes, MAX_KERNEL_DIM).check_dbcsr(on_cuda)
+
+
+def test_threads_with_light_and_with_heavy_batches_each_get_their_own_products(library, streams):
+    """DBM calls like this. On a GPU, all calls share the mark that there is heavy work."""
+    on_card = not (library.backend.is_host or isinstance(library, EmulatedLibrary))
+    light = (6, 5, 13, 23) * (8 if on_card else 1)
+    cases = [Mixed("float64", light, light, light), Mixed("float64", (6, 200), (5, 190), (1, 500))]
+
+    def work(thread):
+        for turn in range(10 if on_card else 1):
+            cases[(thread + turn) % 2].check_tasks(library, -0.5, streams[thread])
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
 
 
 def test_threads_add_tasks_to_the_same_blocks(library, streams):

@@ -54,6 +54,16 @@ class StagedShape(NamedTuple):
     resident: int
 
 
+class StackTile(NamedTuple):
+    """The library's kernel that covers a stack of any one shape with square warp tiles."""
+
+    side: int
+    batch: int
+    steps: int
+    """The most that a warp loads at once, of each entry in a batch."""
+    chunk: int
+
+
 class Fitted:
     """Measured on an H100."""
 
@@ -76,6 +86,14 @@ class Fitted:
     """Operations a byte. Beyond this, arithmetic rules, and the hints' instructions cost time."""
     fitting_share, kept_share = 0.7, 0.25
     """Of the cache: what it holds with no help, and what the kept blocks may take on average."""
+
+    # Stacks: the shapes that a library does not list.
+    stack_tiles = (
+        StackTile(8, 2, 4, 4),
+        StackTile(16, 1, 4, 8),
+        StackTile(24, 1, 6, 8),
+        StackTile(32, 1, 4, 8),
+    )
 
     # Plain batches.
     largest_for_threads = 500

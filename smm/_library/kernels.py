@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from smm._codegen.engines import WarpTile, engines_for_shape
 from smm._codegen.rendering import render
 from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.limits import MAX_DIMENSION
 from smm._grouped import atomic
 from smm._grouped.cpu_kernel import cpu_arithmetic
+from smm._grouped.sizes import ANY
+from smm._grouped.warp_tiles import Variant, warp_primitives
 from smm._layout.patches import transposing_lanes
 from smm._layout.transposition import GPU_GROUP_BYTES, GPU_PATCH_BYTES, transposing_kernel
 from smm._library.interface import TYPES, ElementType
@@ -23,7 +26,7 @@ from smm._stacks.sources import choose_offline
 DBCSR_MAX_KERNEL_DIM = 80
 """DBCSR leaves B untransposed if n or k is larger."""
 
-_GPU_CHUNK = 4
+_GPU_WARPS, _GPU_SUM_REGISTERS, _GPU_LOAD_REGISTERS = 4, 72, 72
 _CPU_SUMS_BYTES = 128 * 1024
 _TRANSPOSED_AT_ONCE = {
     "groups": GPU_GROUP_BYTES,
@@ -69,9 +72,9 @@ def listed_kernel(problem: Problem, target: Target) -> tuple[StackKernel, str]:
 
 
 def general_kernels(target: Target) -> list[tuple[StackKernel, str]]:
-    """Return the kernels for any shapes and their sources, in the order of `smm_general`."""
-    of_type = _general_for_cpu if target.platform == "c" else _general_for_gpu
-    return [each for element in TYPES for each in of_type(element, target)]
+    """Return the kernels for any shapes and their sources, by type and then by kind."""
+    kinds = [_general_for_cpu] if target.platform == "c" else [_for_gpu_tasks, _for_gpu_stacks]
+    return [each for element in TYPES for kind in kinds for each in kind(element, target)]
 
 
 def _general_for_cpu(element: ElementType, target: Target) -> Iterable[tuple[StackKernel, str]]:
@@ -86,19 +89,41 @@ def _general_for_cpu(element: ElementType, target: Target) -> Iterable[tuple[Sta
         yield StackKernel(name, element, Triplet(0, 0, 0), (workspace_bytes,)), source.text
 
 
-def _general_for_gpu(element: ElementType, target: Target) -> Iterable[tuple[StackKernel, str]]:
+def _for_gpu_tasks(element: ElementType, target: Target) -> Iterable[tuple[StackKernel, str]]:
     dtype = np.dtype(element.dtype)
     for kind in ("rows", "light", "heavy"):
-        name, is_heavy = f"smm_{element.letter}_general_{kind}", kind == "heavy"
+        name = f"smm_{element.letter}_general_{kind}"
         source = atomic.render_atomic(
-            "library/gpu_tasks", name, target, dtype, is_heavy=is_heavy, op_b="N", weighted=False,
-            op_a=None if kind == "rows" else "T",
+            "library/gpu_tasks", name, target, dtype, is_heavy=kind == "heavy", op_b="N",
+            weighted=False, op_a=None if kind == "rows" else "T",
             offset="long long" if kind == "rows" else "unsigned",
         )  # fmt: skip
-        tile = atomic.atomic_config(target, dtype, is_heavy=is_heavy).variants[-1].tile
-        numbers = source.threads, atomic.WARPS, source.shared_bytes, 1, 1, _GPU_CHUNK
-        row = StackKernel(name, element, Triplet(tile.columns, tile.rows, 0), numbers)
-        yield row, _with_entry(source, target)
+        yield _gpu_row(source, element, target)
+
+
+def _for_gpu_stacks(element: ElementType, target: Target) -> Iterable[tuple[StackKernel, str]]:
+    """Yield a kernel for each size of tile that suits the type."""
+    for side, batch, most_steps, chunk in target.fitted.stack_tiles:
+        engine = engines_for_shape(side, side, side, np.dtype(element.dtype), target)[0]
+        tile = WarpTile(engine, side // engine.rows, side // engine.columns)
+        if not tile.rows == tile.columns == side or tile.accumulator_registers > _GPU_SUM_REGISTERS:
+            continue
+        steps = min(most_steps, _GPU_LOAD_REGISTERS // (batch * tile.step_registers))
+        source = render(
+            "library/gpu_stack", f"smm_{element.letter}_general_{side}", target,
+            dtype=element.dtype, summed=engine.summed, threads=_GPU_WARPS * target.warp,
+            uses=warp_primitives(engine, "atomic"), depths=ANY,
+            variant=Variant(ANY, ANY, tile, False, 0, 0, batch, steps),
+        )  # fmt: skip
+        yield _gpu_row(source, element, target, side, chunk)
+
+
+def _gpu_row(
+    source: Source, element: ElementType, target: Target, side: int = 0, chunk: int = 0
+) -> tuple[StackKernel, str]:
+    numbers = source.threads, source.threads // target.warp, source.shared_bytes, 1, 1, chunk
+    row = StackKernel(source.name, element, Triplet(side, side, 0), numbers)
+    return row, _with_entry(source, target)
 
 
 def helper_kernels(target: Target) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,7 @@ def _values(
         "cache_line": CACHE_LINE,
         "listed": sorted(listed, key=lambda row: row.order),
         "general": general,
+        "most_general": max(Counter(row.type for row in general).values()),
         "atomic": atomic,
         "transposition": transposition,
         "example": next(examples, Triplet(23, 23, 23)),
