@@ -89,6 +89,12 @@ def test_any_square_matrix(backend, pieces, rows, dtype, density, seed):
     assert A.gershgorin() == pytest.approx((min(centres.real - radii), max(centres.real + radii)))
 
 
+def test_a_trace_passes_over_billions_of_empty_rows():
+    sizes, last = [*[8191] * 300_000, 70], [300_000]
+    A = BlockMatrix.from_coo(sizes, sizes, last, last, [np.ones((70, 70))], device="cpu")
+    assert A.trace() == 70
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_astype_gives_what_numpy_gives(backend, dtype):
     A, a = matrix(backend, FEW, FEW, dtype)
