@@ -17,7 +17,6 @@ import smm
 from smm import BlockMatrix
 from smm._core.checks import DTYPES
 from smm._devices import registry
-from smm._sparse import symbolic
 from smm._spgemm.blockwise import tasks
 
 axes = st.one_of(
@@ -403,7 +402,6 @@ def test_a_matrix_does_not_keep_a_chain_of_transposes(cpu):
 
 def test_long_stretches_of_empty_rows_cost_no_launches(backend, monkeypatch):
     monkeypatch.setattr(backend.target.fitted, "most_mask_words", 1)
-    monkeypatch.setattr(symbolic, "_LEAST_BATCH_ROWS", 3)
     a, b = np.zeros((2, 200, 200))
     a[np.ix_([5, 7, 8, 199], [0, 8, 90])], b[np.ix_([0, 90], [3, 199])] = 2, 3
     A, B = (BlockMatrix.from_dense(each, [1] * 200, device=backend.name) for each in (a, b))
@@ -412,6 +410,6 @@ def test_long_stretches_of_empty_rows_cost_no_launches(backend, monkeypatch):
         backend, "load", lambda source: launched.append(source.name) or load(source)
     )
     assert_equals(A @ B, a @ b)
-    assert launched.count("smm_spgemm_mark_products") == 2 * 3
+    assert launched.count("smm_spgemm_mark_products") == 2
     assert_equals((A + B).filter(2.5), b)
     assert_equals(A - B, a - b)

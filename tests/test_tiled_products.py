@@ -21,9 +21,9 @@ from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
 from smm._core.limits import MAX_DIMENSION
 from smm._devices import registry
-from smm._sparse import ordering, symbolic
-from smm._spgemm import product
+from smm._sparse import ordering
 from smm._spgemm.tiled import product as tiled
+from smm._spgemm.tiled import survey
 from smm._spgemm.tiled.kernel import tile_config, tile_kernel
 
 ROWS, INNER, COLUMNS = [5, 13, 23, 70, 6, 6, 1, 9] * 2, [3, 23, 8, 5, 4, 70] * 2, [6, 23, 5, 40] * 2
@@ -190,9 +190,8 @@ def test_a_plan_takes_new_values_in_any_batches(gpu, in_tiles, monkeypatch, kept
     assert len(in_tiles) == 2 and all(in_tiles)
 
 
-def test_patterns_are_found_in_batches_of_rows(gpu, in_tiles, monkeypatch):
+def test_patterns_are_found_with_a_mask_for_each_team(gpu, in_tiles, monkeypatch):
     monkeypatch.setattr(gpu.target.fitted, "most_mask_words", 1)
-    monkeypatch.setattr(symbolic, "_LEAST_BATCH_ROWS", 1)
     (A, a), (B, b) = matrix(gpu, ROWS, INNER, density=0.2), matrix(gpu, INNER, COLUMNS, seed=1)
     assert_equals(A @ B + A @ B, 2 * a @ b, sum(INNER))
 
@@ -251,7 +250,7 @@ def test_a_product_that_the_cost_model_itself_sends_to_tiles(gpu, monkeypatch):
 def test_what_a_product_keeps_of_a_matrix_goes_with_that_matrix(emulated, in_tiles):
     A, _ = matrix(emulated, COLUMNS, COLUMNS)
     A @ A
-    kept = [weakref.ref(each) for each in product._panels[A._values.pattern].values()]
+    kept = [weakref.ref(each) for each in survey._panels[A._values.pattern].values()]
     kept += [weakref.ref(each().axis) for each in kept]
     del A
     in_tiles.clear()

@@ -122,6 +122,11 @@ class Fitted:
     group_share = 0.32
     """Of the cache, for the part of A that one group of rows reads."""
     batch_products = 2**26
+    pair_terms = 1000
+    """So many multiply-adds take as long as the handling of a pair of blocks."""
+    walked_block_pairs, walked_row_blocks = 25, 10
+    """A product orders its rows if it has so many pairs for each block that the host must walk
+    over. A row counts as some blocks."""
     latency_hiding = (
         LatencyHiding(128, 4, 8, 28),
         LatencyHiding(400, 4, 1, 40),
@@ -159,3 +164,4 @@ class Cpu(Fitted):
     marking_teams = 1
     group_share = 0.5
     batch_products = 2**23
+    pair_terms, walked_block_pairs = 200, 10

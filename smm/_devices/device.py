@@ -19,6 +19,7 @@ from smm._core.memo import remembered
 
 MAILBOX_WORDS = 4
 
+_MOST_SCRATCH_ZEROS = 2**20
 _REFUSALS = KeyError, TypeError, AttributeError, OverflowError, struct.error
 _NO_WRITERS: list[Writer] = []
 
@@ -117,6 +118,13 @@ class Queue(ABC):
 
     def join(self) -> None:  # noqa: B027
         """Take this queue's place in the order of work, even if it gets none."""
+
+    def scratch_zeros(self, length: int, dtype: DTypeLike) -> Array:
+        """Return `zeros`, from `scratch` if they are few. A loop then piles up no memory."""
+        if self.device.is_host or length > _MOST_SCRATCH_ZEROS:
+            return self.zeros(length, dtype)
+        self.clear(array := self.scratch(length, dtype))
+        return array
 
     def hold(self, owner: object) -> None:  # noqa: B027
         """Keep an object, and the memory that it owns, alive until the work has finished."""

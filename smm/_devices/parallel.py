@@ -64,7 +64,7 @@ def parallel_for(
     else:
         given |= {"items": items, "teams": teams}
         grid = ceil_div(teams * device.target.warp, _GPU_THREADS)
-    scratch = queue.zeros(teams * scratch_bytes, np.uint8) if scratch_bytes else None
+    scratch = queue.scratch_zeros(teams * scratch_bytes, np.uint8) if scratch_bytes else None
     if device.is_host and work > teams * _LONG_WORK_PER_THREAD:
         LongLaunch(device.load(kernel(device.target)), grid, scratch=scratch, **given)(queue)
     else:

@@ -45,6 +45,10 @@ def locality_order(pattern: Pattern, axis: int) -> Order:
     return _orders[axis][pattern]
 
 
+def has_order(pattern: Pattern, axis: int) -> bool:
+    return pattern in _orders[axis]
+
+
 def product_orders(a: Pattern, b: Pattern) -> tuple[Order, Order]:
     """Return the orders of A's rows and B's columns. Equal symmetric patterns need one walk."""
     if b not in _orders[COLUMNS] and a.matches(b):

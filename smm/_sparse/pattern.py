@@ -24,7 +24,6 @@ class Pattern:
     device: Device
     rows: Axis
     columns: Axis
-    host_indptr: NDArray[np.int64]
     elements: int
     indptr: Array
     block_rows: Array
@@ -42,17 +41,30 @@ class Pattern:
         indptr = starts_of(np.bincount(block_rows, minlength=len(rows)))
         offsets = starts_of(rows.host_sizes[block_rows] * columns.host_sizes[indices])
         arrays = map(device.upload, (indptr, block_rows, indices, offsets[:-1]))
-        pattern = cls(device, rows, columns, indptr, int(offsets[-1]), *arrays)
-        vars(pattern)["host_indices"] = indices  # Spares the download.
-        return pattern
+        pattern = cls(device, rows, columns, int(offsets[-1]), *arrays)
+        return pattern.knowing(host_indptr=indptr, host_indices=indices)
+
+    def knowing(self, **properties: Any) -> Self:
+        """Fill in some of the remembered properties, which spares a wait for the device."""
+        vars(self).update(properties)
+        return self
 
     def __len__(self) -> int:
-        return int(self.host_indptr[-1])
+        return self.indices.shape[0]
 
     @remembered
     def filled_rows(self) -> int:
         """The rows that have blocks, or 1. A rank's share of a matrix has few."""
         return max(int(np.count_nonzero(np.diff(self.host_indptr))), 1)
+
+    @remembered
+    def longest_row(self) -> int:
+        """The most blocks in one row."""
+        return int(np.diff(self.host_indptr).max(initial=0))
+
+    @remembered
+    def host_indptr(self) -> NDArray[np.int64]:
+        return self.device.read(self.indptr)
 
     @remembered
     def host_indices(self) -> NDArray[np.int32]:
@@ -70,7 +82,8 @@ class Pattern:
 
     def matches(self, other: "Pattern") -> bool:
         return self is other or (
-            self.rows.matches(other.rows)
+            (len(self), self.elements) == (len(other), other.elements)
+            and self.rows.matches(other.rows)
             and self.columns.matches(other.columns)
             and np.array_equal(self.host_indptr, other.host_indptr)
             and np.array_equal(self.host_indices, other.host_indices)

@@ -1,117 +1,156 @@
-"""New patterns, found on the device. A kernel marks each row's columns in a bit mask."""
+"""New patterns, found on the device. The host waits once for each, to learn its size."""
 
-from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from smm._core.arrays import Array
-from smm._core.integers import ceil_div, starts_of
+from smm._core.integers import ceil_div, round_up
 from smm._devices.device import Queue
 from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._sparse.axis import Axis, check_block_count
+from smm._sparse.counting import Tally, add_up
 from smm._sparse.ordering import inherit_orders
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
 
 _LEAST_MASK_WORDS = 2**20
-_LEAST_BATCH_ROWS = 256
-"""Else the number of launches would grow with the rows times the columns."""
-_MOST_PARTS = 16
+_HEADER_WORDS, _GROUP_WORDS = 4, 33
+_LEAST_PART_WORK = 16
+_CHUNK = 128
+"""The blocks, or rows, that a team takes at once in a selection."""
 
 
 class Marker(NamedTuple):
-    """A kernel on templates/sparse/marking.j2, and its own arguments."""
+    """A kernel on templates/sparse/marking.j2, its own arguments, and roughly its marks."""
 
     kernel: TeamKernel
     arguments: dict[str, Any]
     work: int
-    items_for: Callable[[range], range] = lambda rows: rows
-    """What it must visit to mark some rows."""
+
+
+class Search:
+    """A pattern whose rows are being marked and counted. Searches that share a tally wait once."""
+
+    def __init__(self, tally: Tally, rows: Axis, columns: Axis, marker: Marker) -> None:
+        queue, count = tally.queue, len(rows)
+        self._tally, self._axes, self._marker = tally, (rows, columns), marker
+        fitted, groups = queue.device.target.fitted, ceil_div(len(columns), 32 * 32)
+        self._tops = ceil_div(groups, 32)
+        self._pitch = round_up(_HEADER_WORDS + self._tops + _GROUP_WORDS * groups, 2)
+        self._masks, parts = None, 1
+        # Masks for all rows spare the second marking, but may outgrow the work.
+        most_words = min(max(marker.work, _LEAST_MASK_WORDS), fitted.most_mask_words)
+        if 0 < count * self._pitch <= most_words:
+            self._masks = queue.scratch_zeros(count * self._pitch, np.uint32)
+            parts = min(fitted.marking_teams, marker.work // _LEAST_PART_WORK) // count or 1
+        self.counts = queue.scratch((3, count), np.int64)
+        """Each row's blocks, weight and elements."""
+        self.starts = queue.empty((3, count + 1), np.int64)
+        self._summary = tally.take(5)
+        self._found: Pattern | None = None
+        self._run(parts, starts=None, block_rows=None, indices=None, offsets=None)
+        add_up(queue, self.counts, self.starts, self._summary)
+
+    @property
+    def weight(self) -> int:
+        """Waits for the sum of the weights."""
+        return self._tally.read(self._summary)[3]
+
+    def finish(self) -> Pattern:
+        """Wait for the counts, and start to write the blocks down, unless that has been done."""
+        if self._found is None:
+            filled, longest, blocks, _, elements = self._tally.read(self._summary)
+            sizes = filled, longest, blocks, elements
+            indptr = self.starts.view(0, len(self._axes[0]) + 1)
+            self._found = new = _new_pattern(self._tally.queue, *self._axes, indptr, *sizes)
+            if blocks:
+                self._run(
+                    1, starts=self.starts, block_rows=new.block_rows, indices=new.indices,
+                    offsets=new.offsets,
+                )  # fmt: skip
+            self._masks = None
+        return self._found
+
+    def _run(self, parts: int, **given: Any) -> None:
+        (rows, columns), (kernel, arguments, work) = self._axes, self._marker
+        parallel_for(
+            self._tally.queue, kernel, len(rows) * parts, work + len(rows),
+            scratch_bytes=0 if self._masks else 4 * self._pitch, masks=self._masks,
+            pitch=self._pitch, tops=self._tops, parts=parts, row_count=len(rows),
+            heights=rows.sizes, widths=columns.sizes, counts=self.counts, **given, **arguments,
+        )  # fmt: skip
 
 
 def union_pattern(queue: Queue, a: Pattern, b: Pattern) -> Pattern:
+    """Return the blocks that either has. If one of them has them all, it is that one."""
     if a is b:
         return a
-    union = _blocks_of(queue, a, b, None, 0)
+    small, large = (a, b) if len(a) < len(b) else (b, a)
+    union = _selection(queue, small, large, None, 0) if small else large
     inherit_orders(union, b, a)
+    inherit_orders(union, a, b)
     return union
 
 
 def filtered_pattern(queue: Queue, values: Values, eps: float) -> Pattern:
     """Return the blocks whose norm is not below eps. That includes those with a NaN."""
-    return _blocks_of(queue, values.pattern, None, values.norms(queue), eps)
+    kept = _selection(queue, values.pattern, None, values.norms(queue), eps)
+    inherit_orders(kept, values.pattern, values.pattern)
+    return kept
 
 
-def _blocks_of(
-    queue: Queue, a: Pattern, b: Pattern | None, norms: Array | None, eps: float
+def _selection(
+    queue: Queue, offered: Pattern, base: Pattern | None, norms: Array | None, eps: float
 ) -> Pattern:
-    indptr = a.host_indptr if b is None else a.host_indptr + b.host_indptr
-    arguments = {"a": a, "b": b, "norms": norms, "eps": eps}
-    marker = Marker(team_kernel("sparse/mark_blocks"), arguments, int(indptr[-1]))
-    pattern = find_pattern(queue, a.rows, a.columns, marker, np.flatnonzero(np.diff(indptr)))
-    inherit_orders(pattern, a, b or a)
-    return pattern
+    """Return some offered blocks: those that a base lacks, joined to it, or else the large ones.
 
-
-def find_pattern(
-    queue: Queue, rows: Axis, columns: Axis, marker: Marker, wanted: NDArray[Any]
-) -> Pattern:
-    """Mark each row's columns, count them, and then write them down.
-
-    Only the `wanted` rows can have any.
+    A lane takes a block, so the lengths of the rows do not matter.
     """
-    fitted, count = queue.device.target.fitted, len(rows)
-    groups = ceil_div(len(columns), 32 * 32)
-    summaries = ceil_div(groups, 32)
-    pitch = summaries + 32 * groups
-    # Where the masks of all rows would outgrow the work, the rows go in batches, and twice.
-    most_words = min(max(marker.work, _LEAST_MASK_WORDS), fitted.most_mask_words)
-    at_once = min(max(count, 1), max(most_words // max(pitch, 1), _LEAST_BATCH_ROWS))
-    masks: dict[str, Any] = {
-        "masks": queue.zeros(at_once * pitch, np.uint32),
-        "summaries": summaries,
-        "pitch": pitch,
-    }
-    batches, is_batched = list(_batches(wanted, at_once, count)), at_once < count
-    covered = sum(map(len, batches))
+    tally, rows, chunks = Tally(queue), offered.rows, len(offered) // _CHUNK + 1
+    counts, starts = (queue.scratch((2, x), np.int64) for x in (chunks, chunks + 1))
+    choice = SimpleNamespace(
+        offered=offered, base=base, count=len(offered), chunks=chunks, chunk_starts=starts,
+        ranks=queue.scratch(len(offered) + 1, np.int64),
+    )  # fmt: skip
 
-    def run(per_row: Array, result: Pattern | None) -> None:
-        for batch in batches:
-            first, work = batch.start, marker.work * len(batch) // covered
-            if result is None or is_batched:
-                items = marker.items_for(batch)
-                parts = min(_MOST_PARTS, ceil_div(fitted.marking_teams, len(items)))
-                parallel_for(
-                    queue, marker.kernel, len(items) * parts, work, **masks, **marker.arguments,
-                    first_row=first, end_row=batch.stop, first_item=items.start, parts=parts,
-                )  # fmt: skip
-            parallel_for(
-                queue, team_kernel("sparse/read_masks"), len(batch), work, **masks,
-                first_row=first, clears=is_batched, rows=rows, columns=columns,
-                row_blocks=per_row, row_elements=per_row.view(count + 1, count + 1), result=result,
-            )  # fmt: skip
+    def run(step: str, items: int, **given: Any) -> None:
+        kernel = team_kernel(f"sparse/selection/{step}", chunk=_CHUNK)
+        parallel_for(queue, kernel, items, 8 * items * _CHUNK, choice=choice, **given)
 
-    # Each row's blocks, and then its elements, travel in one array.
-    counts = (queue.zeros if covered < count else queue.empty)((2, count + 1), np.int64)
-    run(counts, None)
-    starts = np.stack([starts_of(half[:-1]) for half in queue.download(counts)])
-    blocks, elements = starts[:, -1].tolist()
+    run("choose", chunks, norms=norms, eps=eps, counts=counts)
+    add_up(queue, counts, starts)
+    indptr, summary = queue.empty(len(rows) + 1, np.int64), tally.take(4)
+    run("count_rows", len(rows) // _CHUNK + 1, rows=len(rows), indptr=indptr, summary=summary)
+    filled, longest, blocks, elements = tally.read(summary)
+    if base and not blocks:
+        return base
+    if not base and blocks == len(offered):
+        return offered
+    base_blocks, base_elements = (len(base), base.elements) if base else (0, 0)
+    sizes = filled, longest, blocks + base_blocks, elements + base_elements
+    new = _new_pattern(queue, rows, offered.columns, indptr, *sizes)
+    run(
+        "write", chunks + ceil_div(base_blocks, _CHUNK), base_blocks=base_blocks,
+        base_elements=base_elements, block_rows=new.block_rows, indices=new.indices,
+        offsets=new.offsets,
+    )  # fmt: skip
+    return new
+
+
+def selection_kernels() -> list[TeamKernel]:
+    steps = ("choose", "count_rows", "write")
+    return [team_kernel(f"sparse/selection/{step}", chunk=_CHUNK) for step in steps]
+
+
+def _new_pattern(
+    queue: Queue, rows: Axis, columns: Axis, indptr: Array, filled: int, longest: int, blocks: int,
+    elements: int,
+) -> Pattern:  # fmt: skip
+    """Return a pattern whose blocks are still to be written."""
     check_block_count(blocks)
-    uploaded = queue.device.upload(starts)
-    arrays = (queue.empty(blocks, dtype) for dtype in (np.int32, np.int32, np.int64))
-    indptr = uploaded.view(0, count + 1)
-    pattern = Pattern(queue.device, rows, columns, starts[0], elements, indptr, *arrays)
-    if blocks:
-        run(uploaded, pattern)
-    return pattern
-
-
-def _batches(wanted: NDArray[Any], size: int, end: int) -> Iterator[range]:
-    """Cover some rows with ranges. A rank's share of a matrix leaves long gaps between them."""
-    place = 0
-    while place < len(wanted):
-        first = int(wanted[place])
-        yield range(first, min(first + size, end))
-        place = int(np.searchsorted(wanted, first + size))
+    both, offsets = queue.empty(2 * blocks, np.int32), queue.empty(blocks, np.int64)
+    arrays = indptr, both.view(0, blocks), both.view(blocks, blocks), offsets
+    pattern = Pattern(queue.device, rows, columns, elements, *arrays)
+    return pattern.knowing(filled_rows=max(filled, 1), longest_row=longest)

@@ -2,46 +2,52 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from smm._core.integers import starts_of
+from smm._core.arrays import Array
+from smm._core.errors import SmmValueError
+from smm._core.limits import MAX_INDEX
 from smm._devices.device import Device, Queue
 
 Batch = TypeVar("Batch")
 
 
 class BatchedLists(ABC, Generic[Batch]):
-    """Each item, such as a row, has one list or several. `counts` has a row of their lengths.
+    """Each item, such as a row, has as many lists. They take up at most `length` entries in all.
 
-    Up to `most_kept` entries in all are written once. More are written anew at each use, and
-    `most_at_once` at a time.
+    `starts` has where each list starts, and the last ends. It stays on the device unless there are
+    several batches. Up to `most_kept` entries are written once. More are written anew at each use,
+    and `most_at_once` at a time.
     """
 
     def __init__(
-        self, queue: Queue, counts: NDArray[Any], most_at_once: int, most_kept: int
-    ) -> None:
-        self._starts, self._lists = starts_of(counts.ravel()), counts.shape[1]
-        self.length, self._most_at_once = int(self._starts[-1]), most_at_once
-        self._kept = list(self._write_all(queue, most_kept)) if self.length < most_kept else None
+        self, queue: Queue, items: int, starts: Array, length: int, most_at_once: int,
+        most_kept: int,
+    ) -> None:  # fmt: skip
+        self.length, self._batches = length, [(0, items, length)]
+        self._kept = [self.write(queue, 0, items, length)] if length < most_kept else None
+        if not self._kept and length > most_at_once:
+            self._batches = list(_cut(queue, items, starts, most_at_once))
 
     def batches(self, queue: Queue) -> Iterable[Batch]:
         """Drop each batch before asking for the next."""
-        return self._write_all(queue, self._most_at_once) if self._kept is None else self._kept
-
-    def _write_all(self, queue: Queue, most: int) -> Iterator[Batch]:
-        starts, first = self._starts[:: self._lists], 0
-        while first < len(starts) - 1:
-            end = max(first + 1, int(np.searchsorted(starts, starts[first] + most, "right")) - 1)
-            bounds = self._starts[first * self._lists : end * self._lists + 1] - starts[first]
-            yield self.write(queue, first, end, bounds.astype(np.int32))
-            first = end
+        return self._kept or (self.write(queue, *each) for each in self._batches)
 
     @abstractmethod
-    def write(self, queue: Queue, first: int, end: int, bounds: NDArray[np.int32]) -> Batch:
-        """Return the batch of some items, given where their lists start in it and the last ends."""
+    def write(self, queue: Queue, first: int, end: int, length: int) -> Batch:
+        """Return the batch of some items, given room enough for their lists."""
+
+
+def _cut(queue: Queue, items: int, starts: Array, most: int) -> Iterator[tuple[int, int, int]]:
+    bounds, first = queue.download(starts)[:: (starts.shape[0] - 1) // items], 0
+    while first < items:
+        end = max(first + 1, int(np.searchsorted(bounds, bounds[first] + most, "right")) - 1)
+        if (length := int(bounds[end] - bounds[first])) > MAX_INDEX:
+            raise SmmValueError(f"a block row has more than {MAX_INDEX:,} products; filter A and B")
+        yield first, end, length
+        first = end
 
 
 def group_rows(device: Device, row_bytes: int) -> int:

@@ -1,17 +1,20 @@
-"""Whether a product should run in tiles, by a model of what each method fetches.
+"""Which method a product should take, by a model of what each costs. It only computes.
 
-It only computes. Costs are the elements that are fetched for one multiply-add.
+The costs of tiles are the elements that are fetched for one multiply-add.
 """
 
 import math
 from typing import NamedTuple
 
 from smm._grouped.warp_tiles import largest_warp_tile
+from smm._sparse.ordering import COLUMNS, ROWS, has_order
+from smm._sparse.pattern import Pattern
 from smm._spgemm.factors import Factors
 from smm._spgemm.tiled.kernel import TileConfig
 
 _LEAST_ROW_ELEMENTS = 4
 """On average. It also keeps a factor's rows below 2^30, so that kernels count them in an int."""
+_LEAST_ORDERED_BYTES = 2 * 2**20
 
 
 class Packing(NamedTuple):
@@ -24,39 +27,80 @@ class Packing(NamedTuple):
     """The panels in one row of them, on average."""
 
 
-def tiles_may_pay(factors: Factors, config: TileConfig) -> bool:
+class Outcome(NamedTuple):
+    """What is known once the result has its pattern."""
+
+    elements: int
+    cta_tiles: int
+    is_given: bool
+    """Whether the caller chose the blocks."""
+
+
+def outgrows_cache(factors: Factors, itemsize: int) -> bool:
+    """Smaller factors stay in the cache in any order."""
+    return (factors.a.elements + factors.b.elements) * itemsize > _LEAST_ORDERED_BYTES
+
+
+def order_pays(factors: Factors, axis: int = ROWS) -> bool:
+    """Tell whether a product without a plan should order A's rows, or B's columns.
+
+    The walk takes time for each block and row, which a few products must be able to repay.
+    """
+    factor = factors.a if axis == ROWS else factors.b
+    fitted, lines = factor.device.target.fitted, factor.rows if axis == ROWS else factor.columns
+    work = factors.rough_products + _terms(factors) / fitted.pair_terms
+    walk = len(factor) + fitted.walked_row_blocks * len(lines)
+    return work > fitted.walked_block_pairs * walk or has_order(factor, axis)
+
+
+def tiles_may_pay(factors: Factors, config: TileConfig, given: Pattern | None, keep: bool) -> bool:
     """Tell whether tiles would pay if they were all full. Only then are panels worth a survey."""
     a, b, fitted = factors.a, factors.b, config.target.fitted
     # A tiled axis takes time and memory for every row, or column, even an empty one.
     for axis, factor in (a.rows, a), (b.columns, b):
         if not 0 < axis.extent <= factor.elements // _LEAST_ROW_ELEMENTS:
             return False
+    share = 1 if given is None else _share(factors, given.elements)
     if (
-        _terms(factors) < fitted.least_tiled_terms
-        and factors.rough_products < fitted.least_tiled_products
+        share * _terms(factors) < fitted.least_tiled_terms
+        and share * factors.rough_products < fitted.least_tiled_products
     ):
         return False
+    if not (keep or (order_pays(factors, ROWS) and order_pays(factors, COLUMNS))):
+        return False
     full = Packing(config.a.length, a.elements), Packing(config.b.length, b.elements)
-    return tiles_pay(factors, config, *full, result_elements=0)
+    return tiles_pay(
+        factors, config, *full, None if given is None else Outcome(given.elements, 0, True)
+    )
 
 
 def tiles_pay(
-    factors: Factors, config: TileConfig, left: Packing, right: Packing, result_elements: int
-) -> bool:
+    factors: Factors, config: TileConfig, left: Packing, right: Packing,
+    outcome: Outcome | None = None,
+) -> bool:  # fmt: skip
     a, b, fitted, terms = factors.a, factors.b, config.target.fitted, _terms(factors)
+    area, waste = left.reach * right.reach, 1.0
+    if outcome and outcome.is_given:  # A CTA tile is summed whole, however little of it is wanted.
+        terms *= _share(factors, outcome.elements)
+        waste = max(area * outcome.cta_tiles / outcome.elements, 1)
     # Each CTA tile looks up all the panels in its row of A, however few B has too.
-    lookups = result_elements / (left.reach * right.reach) * left.per_row
-    if lookups * fitted.lookup_cost > terms:
+    if outcome and outcome.elements / area * left.per_row * fitted.lookup_cost > terms:
         return False
     engine = config.mma.engine
     limits = zip((a.rows, b.columns), largest_warp_tile(engine), strict=True)
     blockwise = sum(math.ceil(axis.mean_size / most) / axis.mean_size for axis, most in limits)
     fetched = left.elements / a.elements / right.reach + right.elements / b.elements / left.reach
-    fetched *= 1 + fitted.k_tile_cost / engine.value_bytes / a.columns.mean_size
+    fetched *= waste * (1 + fitted.k_tile_cost / engine.value_bytes / a.columns.mean_size)
     return fetched + fitted.packing_cost * (left.elements + right.elements) / terms < blockwise
 
 
 def _terms(factors: Factors) -> float:
     """Estimate the multiply-adds."""
     a, b = factors.a, factors.b
-    return a.elements * b.elements / (b.filled_rows * a.columns.mean_size)
+    return a.elements * b.elements / (b.filled_rows * a.columns.mean_size) if a else 0
+
+
+def _share(factors: Factors, elements: int) -> float:
+    """Estimate the part of all multiply-adds that so many elements of the result can take."""
+    a = factors.a
+    return min(elements * a.elements / (a.filled_rows * a.rows.mean_size) / _terms(factors), 1)

@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from smm._core.arrays import Array
 from smm._core.integers import ceil_div
-from smm._devices.device import Queue
 from smm._devices.parallel import team_kernel
+from smm._sparse.axis import Axis
+from smm._sparse.counting import Tally
 from smm._sparse.pattern import Pattern
-from smm._sparse.symbolic import Marker, find_pattern
+from smm._sparse.symbolic import Marker, Search
 
 
 class Factors(NamedTuple):
@@ -31,8 +30,10 @@ class Factors(NamedTuple):
         return len(self.a) * ceil_div(len(self.b), self.b.filled_rows)
 
 
-def product_pattern(queue: Queue, factors: Factors) -> Pattern:
-    kernel = team_kernel("spgemm/mark_products", filtered=factors.is_filtered)
+def search_product(
+    tally: Tally, factors: Factors, axes: tuple[Axis, Axis] | None = None, **settings: int
+) -> Search:
+    """Start to find the pattern of A @ B. See templates/spgemm/mark_products.j2 for the weights."""
+    kernel = team_kernel("spgemm/mark_products", filtered=factors.is_filtered, **settings)
     marker = Marker(kernel, {"factors": factors}, factors.rough_products)
-    wanted = np.flatnonzero(np.diff(factors.a.host_indptr))
-    return find_pattern(queue, factors.a.rows, factors.b.columns, marker, wanted)
+    return Search(tally, *axes or (factors.a.rows, factors.b.columns), marker)

@@ -12,6 +12,7 @@ from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._devices.parallel import TeamKernel, team_kernel
 from smm._sparse.pattern import Pattern
+from smm._sparse.symbolic import selection_kernels
 from smm._spgemm.blockwise.kernels import block_sources
 from smm._spgemm.blockwise.tasks import MOST_GROUP_ROWS
 from smm._spgemm.tiled.kernel import TileConfig, tile_kernel
@@ -33,23 +34,27 @@ def product_sources(
     kernels = [team_kernel("sparse/norms", dtype)] * is_filtered
     if finds_pattern:
         kernels.append(team_kernel("spgemm/mark_products", filtered=is_filtered))
-    if finds_pattern or tiles:
-        kernels.append(team_kernel("sparse/read_masks"))
+    kernels.append(team_kernel("sparse/add_up"))
     if tiles:
         yield tile_kernel(tiles)
+        if finds_pattern and not is_filtered:
+            kernels.append(team_kernel("spgemm/mark_products", filtered=False, k_tile=tiles.k_tile))
         kernels += _tiled(dtype, tiles, is_filtered)
     else:
         yield from block_sources(target, dtype, a.rows, a.columns, b.columns)
-        kernels += _blockwise(is_filtered)
+        kernels += _blockwise(is_filtered, finds_pattern)
     if is_filtered and finds_pattern:  # Small blocks of the result are then dropped.
-        kernels += team_kernel("sparse/mark_blocks"), team_kernel("sparse/combine", dtype)
+        kernels += *selection_kernels(), team_kernel("sparse/combine", dtype)
     for kernel in kernels:
         yield kernel(target)
 
 
-def _blockwise(is_filtered: bool) -> Iterator[TeamKernel]:
-    for step in ("count_pairs", "list_pairs"):
-        yield team_kernel(f"spgemm/blockwise/{step}", filtered=is_filtered, group=MOST_GROUP_ROWS)
+def _blockwise(is_filtered: bool, finds_pattern: bool) -> Iterator[TeamKernel]:
+    if not finds_pattern:
+        yield team_kernel("spgemm/blockwise/bound_pairs")
+    yield team_kernel(
+        "spgemm/blockwise/list_pairs", filtered=is_filtered, most_group=MOST_GROUP_ROWS
+    )
 
 
 def _tiled(dtype: np.dtype[Any], config: TileConfig, is_filtered: bool) -> Iterator[TeamKernel]:

@@ -1,8 +1,6 @@
-"""The one way to a sparse product. It chooses the method, and keeps what others can reuse."""
+"""The one way to a sparse product. It chooses the method."""
 
-from collections import deque
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -10,23 +8,19 @@ from smm._core.errors import SmmValueError
 from smm._core.limits import MAX_FACTOR_ELEMENTS, MAX_INDEX
 from smm._core.log import logger
 from smm._devices.device import Queue
-from smm._sparse.axis import Axis
-from smm._sparse.ordering import Order, inherit_orders, product_orders
+from smm._sparse.counting import Tally
+from smm._sparse.ordering import inherit_orders
 from smm._sparse.pattern import Pattern
+from smm._sparse.symbolic import Search
 from smm._sparse.values import Values
 from smm._spgemm import cost
 from smm._spgemm.blockwise.product import BlockwiseProduct
-from smm._spgemm.factors import Factors, product_pattern
+from smm._spgemm.factors import Factors, search_product
 from smm._spgemm.foresight import product_sources
-from smm._spgemm.tiled.axis import TiledAxis
-from smm._spgemm.tiled.kernel import Side, TileConfig, tile_config
-from smm._spgemm.tiled.panels import Panels
-from smm._spgemm.tiled.product import TiledProduct
-
-_KEPT_TILED_AXES = 4
-
-_tiled_axes: WeakKeyDictionary[Axis, deque[TiledAxis]] = WeakKeyDictionary()
-_panels: WeakKeyDictionary[Pattern, dict[Side, Panels]] = WeakKeyDictionary()
+from smm._spgemm.tiled.axis import search_tiles
+from smm._spgemm.tiled.kernel import TileConfig, tile_config
+from smm._spgemm.tiled.product import TiledProduct, search_grid
+from smm._spgemm.tiled.survey import survey
 
 
 class Product:
@@ -56,7 +50,7 @@ class Product:
                     f"{name} stores {factor.elements:,} elements, above the limit of "
                     f"{MAX_FACTOR_ELEMENTS:,} for a product; filter it, or split it"
                 )
-        tiles = _likely_tiles(Factors(a.pattern, b.pattern), a.dtype)
+        tiles = _likely_tiles(Factors(a.pattern, b.pattern), a.dtype, pattern, keep)
         queue.device.compile_ahead(
             product_sources(
                 queue.device.target, a.dtype, a.pattern, b.pattern, tiles,
@@ -65,9 +59,11 @@ class Product:
         )  # fmt: skip
         norms = (a.norms(queue), b.norms(queue), threshold) if threshold > 0 else ()
         self.factors = factors = Factors(a.pattern, b.pattern, *norms)
-        result = product_pattern(queue, factors) if pattern is None else pattern
-        tiled = _in_tiles(queue, factors, result, tiles, keep) if tiles and result else None
-        self.method = tiled or BlockwiseProduct(queue, factors, result, a.dtype, keep)
+        tally = Tally(queue)
+        outline = search_product(tally, factors) if pattern is None else pattern
+        tiled = _in_tiles(tally, factors, outline, tiles, keep) if tiles else None
+        self.method = tiled or BlockwiseProduct(tally, factors, outline, a.dtype, keep)
+        result = self.method.result
         inherit_orders(result, a.pattern, b.pattern)
         logger.debug(
             "%s product on %s: %d blocks times %d give %d", self.method.name, queue.device.name,
@@ -91,34 +87,33 @@ def multiply(
     return Product(queue, a, b, threshold, pattern)(queue, a, b, alpha)
 
 
-def _likely_tiles(factors: Factors, dtype: np.dtype[Any]) -> TileConfig | None:
+def _likely_tiles(
+    factors: Factors, dtype: np.dtype[Any], given: Pattern | None, keep: bool
+) -> TileConfig | None:
     """Return the tiled method's settings, if the device has it and it may pay."""
     a, b = factors.a, factors.b
-    config = tile_config(a.device.target, dtype, a.columns) if a and b else None
-    return config if config and cost.tiles_may_pay(factors, config) else None
+    has_blocks = a and b and (given is None or given)
+    config = tile_config(a.device.target, dtype, a.columns) if has_blocks else None
+    return config if config and cost.tiles_may_pay(factors, config, given, keep) else None
 
 
 def _in_tiles(
-    queue: Queue, factors: Factors, result: Pattern, config: TileConfig, keep: bool
+    tally: Tally, factors: Factors, outline: Search | Pattern, config: TileConfig, keep: bool
 ) -> TiledProduct | None:
     """Return the tiled method, if the cost model still favours it after a survey."""
-    a, b = factors.a, factors.b
-    row_order, column_order = product_orders(a, b)
-    left = _panels_of(queue, a, config.a, a.rows, row_order)
-    right = _panels_of(queue, b, config.b, b.columns, column_order)
+    tiling = _, left, right = survey(tally, factors.a, factors.b, config)
     if max(left.lines, right.lines) > MAX_INDEX or not cost.tiles_pay(
-        factors, config, left.packing, right.packing, result.elements
+        factors, config, left.packing, right.packing
     ):
         return None
-    return TiledProduct(queue, factors, result, config, left, right, keep)
-
-
-def _panels_of(queue: Queue, factor: Pattern, side: Side, axis: Axis, order: Order) -> Panels:
-    known = _panels.setdefault(factor, {})
-    if side not in known:
-        latest = _tiled_axes.setdefault(axis, deque(maxlen=_KEPT_TILED_AXES))
-        fitting = (x for x in list(latest) if x.host_order is order and x.length == side.length)
-        if not (tiled := next(fitting, None)):
-            latest.append(tiled := TiledAxis(queue.device, axis, order, side.length))
-        known[side] = Panels(queue, factor, side, tiled)
-    return known[side]
+    if is_whole := isinstance(outline, Search) and not factors.is_filtered:
+        tiles = search_grid(tally, tiling)
+    result = outline.finish() if isinstance(outline, Search) else outline
+    if not is_whole:
+        tiles = search_tiles(tally, result, left.axis, right.axis)
+    grid = tiles.finish()
+    outcome = cost.Outcome(result.elements, len(grid), is_given=result is outline)
+    if not (result and cost.tiles_pay(factors, config, left.packing, right.packing, outcome)):
+        return None
+    k_tiles = tiles.weight if is_whole else None
+    return TiledProduct(tally, factors, result, tiling, grid, k_tiles, keep)

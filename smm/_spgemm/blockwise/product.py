@@ -7,7 +7,9 @@ import numpy as np
 from smm._core.integers import ceil_div
 from smm._devices.device import Queue
 from smm._devices.parallel import parallel_for
+from smm._sparse.counting import Tally
 from smm._sparse.pattern import Pattern
+from smm._sparse.symbolic import Search
 from smm._sparse.values import Values
 from smm._spgemm.blockwise.kernels import block_sources, cpu_kernel, gpu_block_kernels
 from smm._spgemm.blockwise.tasks import TaskBatch, TaskList
@@ -22,23 +24,24 @@ class BlockwiseProduct:
     name = "blockwise"
 
     def __init__(
-        self, queue: Queue, factors: Factors, result: Pattern, dtype: np.dtype[Any], keep: bool
-    ) -> None:
-        self._result, self._inner, device = result, factors.a.columns, queue.device
-        self._tasks = TaskList(queue, factors, result, dtype.itemsize, keep)
+        self, tally: Tally, factors: Factors, outline: Search | Pattern, dtype: np.dtype[Any],
+        keep: bool,
+    ) -> None:  # fmt: skip
+        self._inner, device = factors.a.columns, tally.queue.device
+        self._tasks = TaskList(tally, factors, outline, dtype.itemsize, keep)
+        self.result = result = self._tasks.result
         if self._tasks.length:
             axes = result.rows, self._inner, result.columns
-            self._sources = block_sources(device.target, dtype, *axes)
-            device.compile_ahead(self._sources)
-            for source in self._sources:
-                device.load(source)
+            if keep:  # Its calls may be captured.
+                for source in block_sources(device.target, dtype, *axes):
+                    device.load(source)
             if not device.is_host:
                 self._kernels = gpu_block_kernels(device.target, dtype, *axes)
 
     def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
         if not self._tasks.length:
-            return Values.zeros(queue, self._result, a.dtype)
-        c = Values.empty(queue, self._result, a.dtype)
+            return Values.zeros(queue, self.result, a.dtype)
+        c = Values.empty(queue, self.result, a.dtype)
         start = self._start_on_cpu if queue.device.is_host else self._start
         for batch in self._tasks.batches(queue):
             start(
@@ -49,7 +52,7 @@ class BlockwiseProduct:
         return c
 
     def _start_on_cpu(self, queue: Queue, batch: TaskBatch, **given: Any) -> None:
-        depth, result = self._inner.distinct[-1], self._result
+        depth, result = self._inner.distinct[-1], self.result
         work = batch.pairs.shape[0] * depth * result.elements // len(result) // 8
         dtype = given["c"].dtype
         arithmetic, source = cpu_kernel(queue.device.target, dtype, result.rows, result.columns)
@@ -63,7 +66,7 @@ class BlockwiseProduct:
         for rows, tallest, tasks in batch.shares:
             (kernel, source), count = self._kernels[rows], tasks.shape[0]
             # Few large blocks are shared by several warps; among many, one warp takes a whole one.
-            warp_tiles = kernel.warp_tiles(tallest, self._result.columns.distinct[-1])
+            warp_tiles = kernel.warp_tiles(tallest, self.result.columns.distinct[-1])
             parts = min(warp_tiles, ceil_div(warps, count))
             span = min(kernel.hiding.span, ceil_div(count, warps))
             grid = ceil_div(count, kernel.hiding.warps * span) * parts

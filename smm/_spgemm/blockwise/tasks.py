@@ -5,21 +5,22 @@ pairs fit in memory, and into *groups*, whose blocks of A fit in the cache.
 """
 
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from smm._core.arrays import Array
-from smm._core.errors import SmmValueError
-from smm._core.integers import ceil_div, starts_of
-from smm._core.limits import MAX_INDEX
+from smm._core.integers import ceil_div
 from smm._devices.device import Queue
 from smm._devices.parallel import parallel_for, team_kernel
-from smm._grouped.sizes import Sizes, size_classes
+from smm._grouped.sizes import Sizes
+from smm._sparse.counting import Stops, Tally, add_up
 from smm._sparse.ordering import ROWS, locality_order
 from smm._sparse.pattern import Pattern
+from smm._sparse.symbolic import Search
+from smm._spgemm import cost
 from smm._spgemm.batches import BatchedLists, group_rows
+from smm._spgemm.blockwise.rows import turns_of
 from smm._spgemm.factors import Factors
 
 TASK_WORDS = 3
@@ -27,9 +28,6 @@ TASK_WORDS = 3
 
 MOST_GROUP_ROWS = 32
 KEPT_PAIRS = 2**28
-
-_LEAST_ORDERED_BYTES = 2 * 2**20
-"""Smaller factors stay in the cache in any order."""
 
 
 class Share(NamedTuple):
@@ -46,73 +44,82 @@ class TaskBatch(NamedTuple):
     depths: Array | None
     """Each pair's k, if that varies."""
     shares: list[Share]
+    """For a GPU."""
 
 
 class TaskList(BatchedLists[TaskBatch]):
-    """With `keep`, the batches are made once if they are not too long; else anew for each use."""
+    """With `keep`, the batches are made once if they are not too long; else anew for each use.
+
+    It finishes the search for its `result`, unless that pattern is given.
+    """
 
     def __init__(
-        self, queue: Queue, factors: Factors, result: Pattern, itemsize: int, keep: bool
+        self, tally: Tally, factors: Factors, outline: Search | Pattern, itemsize: int, keep: bool
     ) -> None:
-        self._factors, self._result, device = factors, result, queue.device
-        self._counts = queue.empty(len(result), np.int32)
-        row_pairs = queue.empty(len(result.rows), np.int64)
-        self._run(
-            queue, "count_pairs", len(result.rows), factors.rough_products, row_pairs=row_pairs
-        )
+        queue, a, rows = tally.queue, factors.a, len(factors.a.rows)
+        device, self._factors, self._keep = queue.device, factors, keep
+        counts = outline.counts if isinstance(outline, Search) else self._bound(queue, outline)
 
-        # The host finds the order while the device counts.
-        self.row_classes = size_classes(result.rows.distinct)
-        classes = np.searchsorted([each.most for each in self.row_classes], result.rows.host_sizes)
-        if keep or (factors.a.elements + factors.b.elements) * itemsize > _LEAST_ORDERED_BYTES:
-            order = locality_order(factors.a, ROWS)
+        locality, self._group = None, 1
+        if keep or cost.outgrows_cache(factors, itemsize):
+            locality = locality_order(a, ROWS) if keep or cost.order_pays(factors) else None
+            row_bytes = a.elements * itemsize // a.filled_rows
+            self._group = min(group_rows(device, row_bytes), MOST_GROUP_ROWS)
+        self._turns = turns = turns_of(device, a.rows, locality)
+
+        if isinstance(outline, Search) and not turns.order:
+            self._starts, length = outline.starts, outline.weight
+            self.result = outline.finish()
+            self._task_edges = [0, len(self.result)]
         else:
-            order = np.arange(len(result.rows), dtype=np.int32)
-        self._rows = order[np.argsort(classes[order], kind="stable")]
-        self._classes = classes[self._rows]
-        row_bytes = factors.a.elements * itemsize // factors.a.filled_rows
-        self._group = min(group_rows(device, row_bytes), MOST_GROUP_ROWS)
-
-        counts = queue.download(row_pairs)[self._rows, None]
-        if counts.max(initial=0) > MAX_INDEX:
-            raise SmmValueError(f"a block row has more than {MAX_INDEX:,} products; filter A and B")
-        super().__init__(queue, counts, device.target.fitted.batch_products, KEPT_PAIRS * keep)
-
-    def write(self, queue: Queue, first: int, end: int, bounds: NDArray[np.int32]) -> TaskBatch:
-        result, pairs = self._result, int(bounds[-1])
-        rows, classes = self._rows[first:end], self._classes[first:end]
-        row_tasks = starts_of(np.diff(result.host_indptr)[rows])
-        edges = np.searchsorted(classes, np.arange(len(self.row_classes) + 1))
-        group_firsts = np.arange(len(rows)) - (np.arange(len(rows)) - edges[classes]) % self._group
-        group_ends = np.minimum(group_firsts + self._group, edges[classes + 1])
-        table = rows, group_firsts, group_ends, row_tasks[:-1], bounds[:-1]
-
-        tasks = queue.empty((int(row_tasks[-1]), TASK_WORDS), np.int64)
-        shares = [
-            Share(
-                sizes,
-                int(result.rows.host_sizes[rows[low:high]].max()),
-                tasks.view(int(row_tasks[low]) * TASK_WORDS, count, TASK_WORDS),
-            )
-            for sizes, (low, high) in zip(self.row_classes, pairwise(edges), strict=True)
-            if (count := int(row_tasks[high] - row_tasks[low]))
-        ]
-        has_depths = len(self._factors.a.columns.distinct) > 1
-        depths = queue.empty(pairs, np.uint16) if has_depths else None
-        batch = TaskBatch(tasks, queue.empty((pairs, 2), np.uint32), depths, shares)
-        self._run(
-            queue, "list_pairs", len(rows), pairs, task_list=tasks, pairs=batch.pairs,
-            rows=queue.device.upload(np.stack(table, axis=1, dtype=np.int32, casting="unsafe")),
-            depths=depths, cursors=queue.empty(tasks.shape[0], np.int32),
-        )  # fmt: skip
-        return batch
-
-    def _run(self, queue: Queue, template: str, rows: int, work: int, /, **given: Any) -> None:
-        factors, words = self._factors, ceil_div(len(self._result.columns), 32)
-        kernel = team_kernel(
-            f"spgemm/blockwise/{template}", filtered=factors.is_filtered, group=MOST_GROUP_ROWS
+            self._starts = queue.empty((2, rows + 1), np.int64)
+            summary, stops = tally.take(4), Stops(turns.edges, tally.take(turns.edges.shape[0]))
+            both = counts.view(0, 2, rows)
+            add_up(queue, both, self._starts, summary, order=turns.order, stops=stops)
+            self.result = outline.finish() if isinstance(outline, Search) else outline
+            length, self._task_edges = tally.read(summary)[3], tally.read(stops.starts)
+        pair_starts, most = (
+            self._starts.view(rows + 1, rows + 1),
+            device.target.fitted.batch_products,
         )
+        super().__init__(queue, rows, pair_starts, length, most, KEPT_PAIRS * keep * bool(length))
+        if len(self._batches) > 1:
+            self._task_starts = queue.download(self._starts.view(0, rows + 1))
+
+    def write(self, queue: Queue, first: int, end: int, length: int) -> TaskBatch:
+        result, factors, turns = self.result, self._factors, self._turns
+        is_whole = end - first == len(result.rows)
+        low, high = (0, len(result)) if is_whole else self._task_starts[[first, end]].tolist()
+        allocate = queue.scratch if is_whole and not self._keep else queue.empty
+        tasks = allocate((high - low, TASK_WORDS), np.int64)
+        pairs = allocate((length, 2), np.uint32)
+        depths = allocate(length, np.uint16) if len(factors.a.columns.distinct) > 1 else None
+        kernel = team_kernel(
+            "spgemm/blockwise/list_pairs", filtered=factors.is_filtered, most_group=MOST_GROUP_ROWS
+        )
+        words = ceil_div(len(result.columns), 32)
         parallel_for(
-            queue, kernel, rows, work, scratch_bytes=8 * words, factors=factors, c=self._result,
-            mask_words=words, counts=self._counts, **given,
+            queue, kernel, end - first, 2 * length, scratch_bytes=8 * words, factors=factors,
+            c=result, mask_words=words, order=turns.order, edges=turns.edges, group=self._group,
+            starts=self._starts, row_count=len(result.rows), first_turn=first, end_turn=end,
+            cursors=allocate(high - low, np.int32), task_list=tasks, pairs=pairs, depths=depths,
         )  # fmt: skip
+
+        edges = (min(max(each, low), high) - low for each in self._task_edges)
+        shares = [
+            Share(sizes, tallest, tasks.view(start * TASK_WORDS, stop - start, TASK_WORDS))
+            for sizes, tallest, (start, stop) in zip(
+                turns.classes, turns.tallest, pairwise(edges), strict=False
+            )
+            if start < stop and not queue.device.is_host
+        ]
+        return TaskBatch(tasks, pairs, depths, shares)
+
+    def _bound(self, queue: Queue, given: Pattern) -> Array:
+        """Start to count each row's blocks, and the most pairs that those can have."""
+        a, b, rows = self._factors.a, self._factors.b, len(given.rows)
+        counts, kernel = queue.scratch((2, rows), np.int64), "spgemm/blockwise/bound_pairs"
+        parallel_for(
+            queue, team_kernel(kernel), rows, len(a), a=a, b=b, c=given, rows=rows, counts=counts
+        )
+        return counts

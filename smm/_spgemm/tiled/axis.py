@@ -3,12 +3,13 @@
 import numpy as np
 
 from smm._core.integers import ceil_div, starts_of
-from smm._devices.device import Device, Queue
+from smm._devices.device import Device
 from smm._devices.parallel import team_kernel
 from smm._sparse.axis import Axis
+from smm._sparse.counting import Tally
 from smm._sparse.ordering import Order
 from smm._sparse.pattern import Pattern
-from smm._sparse.symbolic import Marker, find_pattern
+from smm._sparse.symbolic import Marker, Search
 
 _PLACE = np.dtype([("rank", np.int32), ("index", np.uint16), ("size", np.uint16)])
 """A `Place` in the templates: a block's rank in the order, an index in it, and its size."""
@@ -24,8 +25,7 @@ class TiledAxis:
         self.host_order, self.length = order, length
         self.cta_tiles = Axis(device, np.ones(ceil_div(axis.extent, length), np.int32))
         sizes = axis.host_sizes[order]
-        self.host_starts = starts = starts_of(sizes)[:-1]
-        """Where each rank starts."""
+        starts = starts_of(sizes)[:-1]
         positions = np.empty(len(axis), np.int32)
         positions[order] = starts
 
@@ -35,24 +35,17 @@ class TiledAxis:
         inside["rank"] = np.repeat(np.arange(len(axis)), sizes)
         inside["index"] = np.arange(axis.extent) - np.repeat(starts, sizes)
         inside["size"] = np.repeat(sizes, sizes)
-        self.most_blocks = int((ranks[length - 1 :: length] - ranks[::length]).max()) + 1
-        """That reach into one CTA tile."""
+        self.spans = Axis(device, ranks[length - 1 :: length] - ranks[::length] + 1)
+        """Its sizes are the blocks that reach into each CTA tile."""
         self.order, self.positions, self.places = map(device.upload, (order, positions, places))
 
-    def ranks_in(self, cta_tiles: range) -> range:
-        bounds = cta_tiles.start * self.length + 1, cta_tiles.stop * self.length
-        after_first, end = np.searchsorted(self.host_starts, bounds).tolist()
-        return range(after_first - 1, end)
 
-
-def tiled_pattern(
-    queue: Queue, pattern: Pattern, rows: TiledAxis | None, columns: TiledAxis | None
-) -> Pattern:
-    """Return the CTA tiles that a pattern's blocks reach into. An axis of None keeps its blocks."""
+def search_tiles(
+    tally: Tally, pattern: Pattern, rows: TiledAxis | None, columns: TiledAxis | None
+) -> Search:
+    """Start to find the CTA tiles that some blocks reach into. An axis of None keeps its blocks."""
     arguments = {"pattern": pattern, "rows": rows, "columns": columns}
     marker = Marker(team_kernel("spgemm/tiled/mark_tiles"), arguments, len(pattern))
-    if rows:
-        marker = marker._replace(items_for=rows.ranks_in)
     down = rows.cta_tiles if rows else pattern.rows
     across = columns.cta_tiles if columns else pattern.columns
-    return find_pattern(queue, down, across, marker, np.arange(len(down)))
+    return Search(tally, down, across, marker)

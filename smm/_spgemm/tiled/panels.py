@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from smm._core.arrays import Array
-from smm._core.integers import starts_of
 from smm._devices.device import Queue
 from smm._devices.parallel import parallel_for, team_kernel
+from smm._sparse.counting import Tally, add_up
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
 from smm._spgemm.cost import Packing
-from smm._spgemm.tiled.axis import TiledAxis, tiled_pattern
+from smm._spgemm.tiled.axis import TiledAxis
 from smm._spgemm.tiled.kernel import Side
 
 
@@ -26,22 +26,31 @@ class Panels:
     It must not refer to the pattern, which is its key in a cache.
     """
 
-    def __init__(self, queue: Queue, factor: Pattern, side: Side, axis: TiledAxis) -> None:
-        self._side, self.axis = side, axis
-        axes = (axis, None) if side.operand == "a" else (None, axis)
-        self.grid = grid = tiled_pattern(queue, factor, *axes)
+    lines: int
+    packing: Packing
+
+    def __init__(
+        self, tally: Tally, factor: Pattern, side: Side, axis: TiledAxis, grid: Pattern
+    ) -> None:
+        """Start the survey. A call of `measure` must follow."""
+        self._side, self.axis, queue, rows = side, axis, tally.queue, len(grid.rows)
+        self.grid = grid
         """A block for each panel."""
         self.headers = queue.empty(len(grid), np.int64)
-        self.line_starts: Array | None = None
+        self.line_starts = queue.empty(rows + 1, np.int64)
         self._sources: Array | None = None
-        row_lines = queue.empty(len(grid.rows), np.int64)
-        self._run(queue, "survey_panels", factor, len(grid.rows), row_lines=row_lines)
-        line_starts = starts_of(queue.download(row_lines))
-        self.line_starts, self.lines = queue.device.upload(line_starts), int(line_starts[-1])
+        self._summary, row_lines = tally.take(3), queue.scratch((1, rows), np.int64)
+        self._run(queue, "survey_panels", factor, rows, row_lines=row_lines)
+        add_up(queue, row_lines, self.line_starts, self._summary)
+
+    def measure(self, tally: Tally, factor: Pattern) -> None:
+        """Wait for the survey."""
+        self.lines = tally.read(self._summary)[2]
+        del self._summary
         self.packing = Packing(
-            reach=factor.elements / grid.elements,
-            elements=self.lines * side.fragment,
-            per_row=len(grid) / grid.filled_rows,
+            reach=factor.elements / self.grid.elements,
+            elements=self.lines * self._side.fragment,
+            per_row=len(self.grid) / self.grid.filled_rows,
         )
 
     def weights(self, queue: Queue, factor: Pattern, norms: Array | None) -> Array | None:
@@ -55,14 +64,14 @@ class Panels:
     def find_sources(self, queue: Queue, factor: Pattern) -> None:
         """Prepare for `pack`. Only panels that are packed earn this memory."""
         if self._sources is None:
-            count, pitch = len(self.grid), self.axis.most_blocks
+            count, pitch = len(self.grid), self.axis.spans.distinct[-1]
             sources = queue.empty((count, pitch), np.uint32)
             self._run(queue, "find_sources", factor, count, sources=sources, pitch=pitch)
             self._sources = sources
 
     def pack(self, queue: Queue, values: Values, k_tile: int, is_not_finite: Array) -> Array:
         """Return the lines, in double precision. Set a flag on the device for an inf or a NaN."""
-        count, pitch = len(self.grid), self.axis.most_blocks
+        count, pitch = len(self.grid), self.axis.spans.distinct[-1]
         packed = queue.empty(self.packing.elements, np.promote_types(values.dtype, np.float64))
         parallel_for(
             queue,

@@ -4,19 +4,19 @@ A thread block owns a CTA tile of the result, which holds many blocks, and fetch
 for all of them. Every sum runs through k in order, whatever the order of the rows and columns.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from smm._core.arrays import Array
 from smm._devices.device import Queue
 from smm._devices.parallel import parallel_for, team_kernel
+from smm._sparse.counting import Tally, add_up
 from smm._sparse.pattern import Pattern
+from smm._sparse.symbolic import Search
 from smm._sparse.values import Values
 from smm._spgemm.batches import BatchedLists, group_rows
-from smm._spgemm.factors import Factors
-from smm._spgemm.tiled.axis import tiled_pattern
+from smm._spgemm.factors import Factors, search_product
 from smm._spgemm.tiled.kernel import TileConfig, tile_kernel
 from smm._spgemm.tiled.panels import Panels
 
@@ -27,22 +27,38 @@ _ENTRY_WORDS = 2
 """The 64-bit words in an entry of a list: a `KTile`, or two starts of blocks."""
 
 
+class Tiling(NamedTuple):
+    """What the survey of two factors has found."""
+
+    config: TileConfig
+    a: Panels
+    b: Panels
+
+
+def search_grid(tally: Tally, tiling: Tiling) -> Search:
+    """Start to find the CTA tiles of a whole product, as the product of its factors' panels.
+
+    Its weight counts the k-tiles, and its elements the blocks that reach into the tiles.
+    """
+    config, a, b = tiling
+    panels = Factors(a.grid, b.grid)
+    return search_product(tally, panels, (a.axis.spans, b.axis.spans), k_tile=config.k_tile)
+
+
 class TiledProduct(BatchedLists[dict[str, Array]]):
-    """Each CTA tile has two lists: its k-tiles, and where its blocks start in the result."""
+    """Each CTA tile of a `grid` has two lists: its k-tiles, and where its blocks start in C.
+
+    The `k_tiles` in all are those of `search_grid`. Without them, the host waits for a count.
+    """
 
     name = "tiled"
 
     def __init__(
-        self,
-        queue: Queue,
-        factors: Factors,
-        result: Pattern,
-        config: TileConfig,
-        a: Panels,
-        b: Panels,
-        keep: bool,
-    ) -> None:
-        self._result, self._config, self._a, self._b = result, config, a, b
+        self, tally: Tally, factors: Factors, result: Pattern, tiling: Tiling, grid: Pattern,
+        k_tiles: int | None, keep: bool,
+    ) -> None:  # fmt: skip
+        (config, a, b), queue = tiling, tally.queue
+        self.result, self._factors, self._config, self._a, self._b = result, factors, config, a, b
         queue.device.load(tile_kernel(config))
         self._zeros: list[Array] = []
         """A call's counter and flag, which it clears for the next while the device is busy."""
@@ -56,15 +72,20 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
             "threshold": factors.threshold,
         }
 
-        grid = tiled_pattern(queue, result, a.axis, b.axis)
         row_bytes = a.packing.elements * config.mma.engine.value_bytes // grid.filled_rows
         self._tiles = queue.empty(len(grid), np.int64)
-        counts = queue.empty((len(grid), 2), np.int32)
+        counts = queue.scratch((1, 2 * len(grid)), np.int64)
         self._run(
             queue, "count_k_tiles", len(grid), grid=grid, rows=len(grid.rows), tiles=self._tiles,
             group=min(group_rows(queue.device, row_bytes), config.target.warp), counts=counts,
         )  # fmt: skip
-        super().__init__(queue, queue.download(counts), BATCH_ENTRIES, KEPT_ENTRIES * keep)
+        self._starts, summary = queue.empty(2 * len(grid) + 1, np.int64), tally.take(3)
+        add_up(queue, counts, self._starts, summary)
+        if k_tiles is None:
+            length = tally.read(summary)[2]
+        else:
+            length = k_tiles + (grid.elements + len(grid)) // 2
+        super().__init__(queue, len(grid), self._starts, length, BATCH_ENTRIES, KEPT_ENTRIES * keep)
 
     def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
         try:
@@ -75,7 +96,7 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         config = self._config
         packed_a = self._a.pack(queue, a, config.k_tile, is_not_finite)
         packed_b = self._b.pack(queue, b, config.k_tile, is_not_finite)
-        c = Values.empty(queue, self._result, a.dtype)
+        c = Values.empty(queue, self.result, a.dtype)
         for batch in self.batches(queue):
             (count,) = batch["tiles"].shape
             queue.launch(
@@ -101,15 +122,15 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
             self._zeros.append(words)
         return c
 
-    def write(
-        self, queue: Queue, first: int, end: int, bounds: NDArray[np.int32]
-    ) -> dict[str, Array]:
+    def write(self, queue: Queue, first: int, end: int, length: int) -> dict[str, Array]:
+        count = end - first
         batch = {
-            "tiles": self._tiles.view(first, end - first),
-            "bounds": queue.device.upload(bounds),
-            "lists": queue.empty((int(bounds[-1]), _ENTRY_WORDS), np.int64),
+            "tiles": self._tiles.view(first, count),
+            "bounds": queue.empty(2 * count + 1, np.int32),
+            "lists": queue.empty((length, _ENTRY_WORDS), np.int64),
         }
-        self._run(queue, "list_k_tiles", end - first, c=self._result, **batch)
+        starts = self._starts.view(2 * first, 2 * count + 1)
+        self._run(queue, "list_k_tiles", count, c=self.result, list_starts=starts, **batch)
         return batch
 
     def _run(self, queue: Queue, template: str, count: int, **given: Any) -> None:
