@@ -149,9 +149,15 @@ class Memory:
 
         return self._insist(self._chained, attempt, nbytes)
 
-    def take_slab(self, order: Hashable) -> Buffer:
-        """Return memory for one queue alone, which work earlier in its order may still be using."""
-        return self._slabs.pop(order, None) or self.allocate(SLAB_BYTES)
+    def take_slab(self, order: Hashable) -> Buffer | None:
+        """Return memory for one queue alone, which work earlier in its order may still be using.
+
+        A full GPU has none, though it may have room for what the queue needs.
+        """
+        try:
+            return self._slabs.pop(order, None) or self.allocate(SLAB_BYTES)
+        except SmmMemoryError:
+            return None
 
     def return_slab(self, order: Hashable, slab: Buffer) -> None:
         if len(self._slabs) >= _MOST_SLABS:

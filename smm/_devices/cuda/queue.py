@@ -114,10 +114,11 @@ class CudaQueue(GpuQueue):
         nbytes, memory = math.prod(shape) * dtype.itemsize, self.device.memory
         if self.is_capturing:
             return self.empty(shape, dtype)
-        if self._used + nbytes <= SLAB_BYTES:
-            if not self._slab:
-                self._slab = memory.take_slab(self.order)
-                self.hold(self._slab)
+        if not (self._slab or self._used) and nbytes <= SLAB_BYTES:
+            self._slab = memory.take_slab(self.order)
+            self._used = 0 if self._slab else SLAB_BYTES
+            self.hold(self._slab)
+        if self._slab and self._used + nbytes <= SLAB_BYTES:
             pointer = self._slab.pointer + self._used
             self._used += nbytes + -nbytes % _ALIGNMENT
         elif borrowed := memory.borrow(nbytes, self._handle):
