@@ -26,8 +26,9 @@ class Buffer:
     def __init__(self, pointer: int, free: Callable[[], None]) -> None:
         self.pointer, self._free = pointer, free
 
-    def __del__(self) -> None:
-        self._free()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then, modules may have lost their names.
+            self._free()
 
 
 class Exported(Array):

@@ -247,7 +247,7 @@ class Memory:
         self._unsettled += nbytes * (pool is self._uploads)
         pool.dropped.append(pointer)
         context, lock = self._streams.context, self._streams.lock
-        if self._unchecked < _DROPPED_BETWEEN_CHECKS or sys.is_finalizing():
+        if self._unchecked < _DROPPED_BETWEEN_CHECKS:
             return
         # The lock may be this thread's own, as when it collects garbage. Then a later drop checks.
         if not context.is_forked and lock.acquire(blocking=False):
