@@ -21,6 +21,8 @@ from smm._stacks.sorting import ascending_order, ordering_sources
 _STEPS = ("survey", "sum_chunks", "gather", "cut")
 _LEAST_CHUNK = 128
 _TERM_WORDS, _SEGMENT_WORDS = 4, 6
+_TALLY_WORDS, _RANK_WORDS = 20, 2 * 48
+"""Those that the host reads, and those after them."""
 _WORD = np.dtype(np.int64)
 
 Allocate = Callable[[int | tuple[int, ...], DTypeLike], Array]
@@ -54,7 +56,7 @@ class Lists(NamedTuple):
     tally: Array
 
     def wait(self, queue: Queue) -> Tally:
-        words = queue.download(self.tally)
+        words = queue.download(self.tally.view(0, _TALLY_WORDS))
         classes = words[2:].reshape(len(CLASSES), -1).tolist()
         return Tally(int(words[0]), int(words[1]), [Class(*each) for each in classes])
 
@@ -84,7 +86,7 @@ def make_lists(
     survey, sum_chunks, gather, cut = _kernels(device.target, dtype, tasks.dtype)
     rows = count + sum(each.segments - count for each in upper_bounds(device, count))
     terms, segments = allocate((count, _TERM_WORDS), _WORD), allocate((rows, _SEGMENT_WORDS), _WORD)
-    queue.clear(tally := allocate(2 + len(CLASSES) * len(Class._fields), _WORD))
+    queue.clear(tally := allocate(_TALLY_WORDS + _RANK_WORDS, _WORD))
 
     # A team walks through a chunk, and through the sums of all chunks, so the two should be alike.
     chunk = round_up(math.isqrt(count), _LEAST_CHUNK)
@@ -105,10 +107,11 @@ def make_lists(
     parallel_for(queue, gather, chunks, 0, **table, **ordered, keys=keys, **found)
 
     table["chunk"] = device.target.warp
-    parallel_for(
-        queue, cut, ceil_div(count, device.target.warp), 0, **table, segments=segments,
-        multiprocessors=device.multiprocessors, **found,
-    )  # fmt: skip
+    for is_census in (True, False):
+        parallel_for(
+            queue, cut, ceil_div(count, device.target.warp), 0, **table, segments=segments,
+            multiprocessors=device.multiprocessors, is_census=is_census, **found,
+        )  # fmt: skip
     return Lists(terms, segments, tally)
 
 
