@@ -4,6 +4,7 @@ They change speed, never a result's accuracy. A GPU without a class of its own b
 What a driver can tell, such as the size of the L2 cache, belongs to the `Device` instead.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -110,8 +111,10 @@ class Fitted:
     minor_share = 4
     """Smaller blocks join the large ones if they add no more than one part in so many."""
     staged_shape = StagedShape(2, 2, 32, 32, 16, 3, 3)
-    atomic_sides, atomic_registers, atomic_warps = (8, 16, 24), 32, 20
-    """For unsorted tasks: the warp tiles, their loads, and the warps on a multiprocessor."""
+    atomic_shapes = *itertools.product((8, 16), repeat=3), (16, 16, 0), (24, 24, 0)
+    """For unsorted tasks: the largest m, n and k of each variant. A k of 0 stands for any."""
+    atomic_registers, atomic_warps = 32, 16
+    """For a lane's loads, and on a multiprocessor."""
 
     # Sparse patterns.
     most_mask_words = 2**26

@@ -5,6 +5,7 @@ many warps. A second spreads the heavy ones, and ends at once if the first met n
 """
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,7 +17,7 @@ from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.arrays import Array
 from smm._core.integers import ceil_div
-from smm._devices.device import Launch, Queue
+from smm._devices.device import Device, Launch, Queue
 from smm._grouped.problem import TaskProblem, table_arguments
 from smm._grouped.sizes import ANY, Sizes
 from smm._grouped.warp_tiles import Variant, largest_warp_tile, make_variant, warp_primitives
@@ -32,8 +33,9 @@ HEAVY_READS = 64
 """How many chunks each warp of the second launch may read, to spread a task over more warps."""
 
 _HEAVY_REGISTERS, _HEAVY_RESIDENT = 64, 2
-_OTHER_REGISTERS = 32
+_OTHER_REGISTERS = 56
 """A lane's, beside those for sums and loads."""
+_STAMPS = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,6 @@ class AtomicConfig:
     TASK_WORK: ClassVar[int] = 16
     """A task's work is k plus this, for each square of `WORK_SIDE` that covers its block of c."""
     MOST_DEPTH: ClassVar[int] = 1024
-    depths: ClassVar[Sizes] = ANY
 
     is_heavy: bool
     variants: tuple[Variant, ...]
@@ -57,7 +58,7 @@ class AtomicConfig:
     @property
     def primitives(self) -> tuple[str, ...]:
         staging = ("shared", "adds") if self.staged else ()
-        return warp_primitives(self.variants[0].tile.engine, "atomic", "marks", *staging)
+        return warp_primitives(self.variants[0].tile.engine, "atomic", "marks", "votes", *staging)
 
 
 class Geometry(NamedTuple):
@@ -90,17 +91,17 @@ def atomic_config(target: Target, dtype: np.dtype[Any], *, is_heavy: bool) -> At
     if is_heavy:
         only = make_variant(engine, ANY, ANY, ANY, _HEAVY_REGISTERS)
         return AtomicConfig(True, (only,), (), 0, _HEAVY_RESIDENT)
-    extent = largest_warp_tile(engine, fitted.atomic_sides[-1])
-    sides = [Sizes(1, side) for side in fitted.atomic_sides if engine.rows <= side <= min(extent)]
+    extent = largest_warp_tile(engine, fitted.atomic_shapes[-1][0])
+    shapes = [
+        (Sizes(1, m), Sizes(1, n), Sizes(1, k) if k else ANY)
+        for m, n, k in fitted.atomic_shapes
+        if engine.rows <= min(m, n) and n <= extent[1] and (engine.name != "fma" or not k)
+    ]
     variants = tuple(
-        make_variant(engine, side, side, ANY, fitted.atomic_registers, extent)
-        for side in (*sides, ANY)
+        make_variant(engine, *shape, fitted.atomic_registers, extent)
+        for shape in (*shapes, (ANY, ANY, ANY))
     )
-    staged = tuple(
-        each
-        for each in variants
-        if target.has_tma and each.is_one_tile and each.rows.most**2 > fitted.least_bulk_add
-    )
+    staged = tuple(each for each in variants if target.has_tma and each.is_one_tile)
     room = max((x.tile.staging_bytes(x.rows.most, x.columns.most) for x in staged), default=0)
     needed = variants[-1].tile.accumulator_registers + fitted.atomic_registers + _OTHER_REGISTERS
     resident = min(fitted.atomic_warps // WARPS, target.lane_registers(WARPS) // needed)
@@ -138,8 +139,17 @@ def atomic_kernels(
     ]  # fmt: skip
 
 
+@functools.cache
+def _mark(device: Device) -> Array:
+    """Return the latest stamp of a call with heavy tasks.
+
+    It only rises, so no call clears it. Another call's can cost this one a search, and no more.
+    """
+    return device.upload(np.zeros(1, np.uint64))
+
+
 class AtomicTasks(StackLaunch):
-    """It lives in one queue's scratch memory."""
+    """It serves one call."""
 
     def __init__(
         self, queue: Queue, problem: TaskProblem, tasks: Array, coefficients: Array | None,
@@ -154,8 +164,8 @@ class AtomicTasks(StackLaunch):
             geometry(count, device.resident_blocks(program) * WARPS, lanes)
             for geometry, program in zip((light_geometry, heavy_geometry), programs, strict=True)
         )
-        queue.clear(mark := queue.scratch(1, np.uint64))
-        shared = table_arguments(tasks) | {"coefficients": coefficients, "mark": mark, "stamp": 1}
+        shared = table_arguments(tasks) | {"coefficients": coefficients}
+        shared |= {"mark": _mark(device), "stamp": next(_STAMPS)}
         self._launches = [
             Launch(program, each.grid, limit=LIGHT_WORK * light.parts, **each._asdict(), **shared)
             for program, each in zip(programs, (light, heavy), strict=True)

@@ -18,8 +18,8 @@ from smm._grouped.warp_tiles import Variant, largest_warp_tile, make_variant, wa
 CLASSES = ("large", "middling", "tiny")
 
 _WARPS = 4
-_TINY_REGISTERS, _MIDDLING_REGISTERS = 32, 48
-_TINY_RESIDENT, _MIDDLING_RESIDENT = 5, 3
+_TINY_REGISTERS, _MIDDLING_REGISTERS = 32, 32
+_TINY_RESIDENT, _MIDDLING_RESIDENT = 5, 4
 _TINY_BATCH = 4
 _LINE_FRAGMENTS, _SHORTEST_LINE = 16, 129
 """From this length on, lines make no more tiles than the other variants, as the lists assume."""
@@ -156,7 +156,7 @@ def segment_kernel(target: Target, problem: TaskProblem, kind: str) -> Source:
             resident=target.fitted.staged_shape.resident, **shared,
         )  # fmt: skip
     return render(
-        "grouped/direct", name, target, threads=_WARPS * target.warp, kind=kind, depths=ANY,
+        "grouped/direct", name, target, threads=_WARPS * target.warp, kind=kind,
         variants=config.variants(kind), lane_values=config.lane_values(kind),
         primitives=warp_primitives(engine, "atomic", "tickets"),
         resident=_TINY_RESIDENT if kind == "tiny" else _MIDDLING_RESIDENT, **shared,

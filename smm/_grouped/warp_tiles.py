@@ -16,6 +16,7 @@ class Variant:
 
     rows: Sizes
     columns: Sizes
+    depths: Sizes
     tile: WarpTile
     is_one_tile: bool
     whole_row_fragments: int
@@ -28,8 +29,12 @@ class Variant:
 
     @property
     def name(self) -> str:
-        m, n = (x.most if x.is_bounded else "any" for x in (self.rows, self.columns))
-        return f"up_to_{m}_by_{n}"
+        sizes = self.rows, self.columns, self.depths
+        return "up_to_" + "_by_".join(str(x.most) if x.is_bounded else "any" for x in sizes)
+
+    @property
+    def is_one_k_tile(self) -> bool:
+        return self.steps * self.tile.engine.step >= self.depths.most
 
     @property
     def is_wide(self) -> bool:
@@ -60,6 +65,7 @@ def make_variant(
     return Variant(
         rows=rows,
         columns=columns,
+        depths=depths,
         tile=tile,
         is_one_tile=down == across == 1,
         whole_row_fragments=whole_rows // engine.rows,

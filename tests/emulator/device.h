@@ -49,6 +49,11 @@ constexpr int most_threads(int threads = 1024, int /* blocks */ = 0) { return th
 
 }  // namespace emulator
 
+using Lanes = unsigned long long;
+Lanes lanes_where(bool x);
+inline int lowest_lane(Lanes lanes) { return __builtin_ffsll(lanes) - 1; }
+inline int lanes_in(Lanes lanes) { return __builtin_popcountll(lanes); }
+
 int shuffle(int x, int from_lane);
 void* shared_memory();
 void sync_block();
@@ -130,7 +135,6 @@ namespace emulator {
 void mbarrier_init(Mbarrier& mbarrier, int count);
 }  // namespace emulator
 
-unsigned lanes_where(bool x);
 void mbarrier_wait(Mbarrier& mbarrier, unsigned phase);
 void mbarrier_arrive_and_expect(Mbarrier& mbarrier, int bytes);
 void tma_load(void* to, const void* from, int bytes, Mbarrier& mbarrier);

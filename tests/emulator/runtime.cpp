@@ -365,10 +365,10 @@ int shuffle(int x, int from_lane) {
   return received[from_lane & (launch.warp - 1)].x;
 }
 
-unsigned lanes_where(bool x) {
+Lanes lanes_where(bool x) {
   exchange({0, 0, 0, x}, __builtin_return_address(0));
-  unsigned lanes = 0;
-  for (int lane = 0; lane < launch.warp; ++lane) lanes |= unsigned(received[lane].x) << lane;
+  Lanes lanes = 0;
+  for (int lane = 0; lane < launch.warp; ++lane) lanes |= Lanes(received[lane].x) << lane;
   return lanes;
 }
 

@@ -301,8 +301,8 @@ __device__ __forceinline__ void load_and_multiply(
   for (int next = 0; next < BATCH; ++next) {
     if (next > 0 && index + next >= end) break;
     const KTile at = k_tile_of(next);
-    const long long a_row = at.strides.a_row, a_k = at.strides.a_k;
-    const long long b_k = at.strides.b_k, b_column = at.strides.b_column;
+    const long long a_row = unsigned(at.strides.a_row), a_k = unsigned(at.strides.a_k);
+    const long long b_k = unsigned(at.strides.b_k), b_column = unsigned(at.strides.b_column);
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       if (!has_step(next, step)) break;

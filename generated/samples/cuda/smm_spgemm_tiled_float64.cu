@@ -40,6 +40,12 @@ __device__ __forceinline__ Element* settled(Element* pointer) {
   return pointer;
 }
 
+// A set of a warp's lanes has a bit for each.
+using Lanes = unsigned;
+__device__ __forceinline__ Lanes lanes_where(bool x) { return __ballot_sync(0xffffffffu, x); }
+__device__ __forceinline__ int lowest_lane(Lanes lanes) { return __ffs(lanes) - 1; }
+__device__ __forceinline__ int lanes_in(Lanes lanes) { return __popc(lanes); }
+
 // Waits for the warp's lanes, and lets each see the others' stores.
 __device__ __forceinline__ void sync_team() {
   __syncwarp();
@@ -58,8 +64,6 @@ __device__ __forceinline__ void* shared_memory() {
 }
 
 __device__ __forceinline__ void sync_block() { __syncthreads(); }
-
-__device__ __forceinline__ unsigned lanes_where(bool x) { return __ballot_sync(0xffffffffu, x); }
 
 // Returns the next number of a counter that counts modulo `count`.
 __device__ __forceinline__ int take_number(unsigned* next, int count) { return atomicInc(next, count - 1); }
@@ -272,7 +276,7 @@ static_assert(STAGES <= WARP && (STAGES & (STAGES - 1)) == 0, "a lane watches ea
 
 // ---- The producer warp ----
 
-__device__ __forceinline__ int count_lanes(bool x) { return count_bits(lanes_where(x)); }
+__device__ __forceinline__ int count_lanes(bool x) { return lanes_in(lanes_where(x)); }
 
 // `head` and `my_start` count bytes without end, where `offset` starts again with each lap. `head`
 // begins more than a lap ahead, so that the slots that were never used count as overwritten.
@@ -363,7 +367,7 @@ __device__ __forceinline__ void produce_stages(Ring& ring, KTile mine, int count
     command.a += shift;
     command.b += shift;
     // The commands that a consumer has work for move to the front of its list, and the others to the back.
-    const int earlier = count_bits(lanes_where(command.masks) >> (lane - member) & ((1 << member) - 1));
+    const int earlier = lanes_in(lanes_where(command.masks) >> (lane - member) & ((1 << member) - 1));
     const int place = command.masks ? earlier : STAGE_K_TILES - 1 - (member - earlier);
     ring.shared.commands[ring.slot()][consumer][place] = command;
     ring.commit(bytes);
