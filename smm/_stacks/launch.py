@@ -3,9 +3,9 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from smm._core.integers import ceil_div
 from smm._core.threads import thread_count
 from smm._devices.cpu import LongLaunch, claiming
 from smm._devices.device import Device, Launch, Queue
+from smm._devices.exclusive import PerQueue
 from smm._stacks import hints
 from smm._stacks.kernels.cpu import CpuConfig
 from smm._stacks.kernels.family import Kernel, Parameters, render_kernel
@@ -30,7 +31,6 @@ _WORK_PER_SEGMENT = 1_000_000
 _LONG_WORK_PER_THREAD = 1_000_000_000
 _MOST_PARTS = 256
 _LEAST_SEGMENT = 32
-_MOST_STREAMS = 64
 
 
 class StackLaunch(ABC):
@@ -68,7 +68,7 @@ def bind(device: Device, kernel: Kernel, runs: Runs) -> StackLaunch:
     if device.is_host:
         return CpuLaunch(device, kernel, runs)
     if kernel.problem.deterministic:
-        return DeterministicLaunch(device, kernel, runs)
+        return DeterministicLaunch(device, kernel, len(runs.entries)).cut(runs)
     return AtomicLaunch(device, kernel, runs.entries)
 
 
@@ -185,69 +185,50 @@ class AtomicLaunch(_GpuLaunch):
         self._launch(queue, a=a, b=b, c=c, alpha=alpha)
 
 
-class DeterministicLaunch(_GpuLaunch):
+class _SegmentLaunch(_GpuLaunch):
     """Warps take segments of runs. The parts of a long run meet in scratch memory."""
 
-    def __init__(self, device: Device, kernel: Kernel, runs: Runs) -> None:
-        super().__init__(device, kernel, len(runs.entries))
-        assert isinstance(self._config, WarpTileConfig)
+    def _partials(self, slots: int) -> int:
+        """Return the sums in so many slots."""
+        config = self._config
+        assert isinstance(config, WarpTileConfig)
+        return slots * config.warp_tiles * config.tile.accumulators * config.warp
+
+
+class DeterministicLaunch(_SegmentLaunch):
+    """For a plan. It gets its stack through `cut` or `bind`."""
+
+    def cut(self, runs: Runs) -> Self:
         segments, entries = longest_first(runs.segments(self.task_entries)), runs.entries
-        table, self._runs = segments.table, len(runs)
-        if kernel.hinted:
+        table, upload = segments.table, self._device.upload
+        if self._kernel.hinted:
             entries = self._marked(entries, table[:, 0], table[:, 1])
-        self._slots = segments.slots * self._config.warp_tiles
-        self._slot_values = self._config.tile.accumulators * self._config.warp
-        self._bind = partial(
-            Launch, self._program, self._grid(len(table)), tasks=len(table),
-            entries=device.upload(entries), segments=device.upload(table),
+        return self.bind(upload(entries), upload(table), segments.slots, len(runs))
+
+    def bind(self, entries: Array, segments: Array, slots: int, runs: int) -> Self:
+        """Take over the arrays, whose segments have at most `task_entries`."""
+        config, tasks, self._runs = self._config, segments.shape[0], runs
+        launch = partial(
+            Launch, self._program, self._grid(tasks), tasks=tasks, entries=entries,
+            segments=segments,
         )  # fmt: skip
-        self._launches: dict[Hashable, Launch] = {}
+        self._launches = PerQueue(
+            lambda partials, tickets: launch(partials=partials, tickets=tickets),
+            self._partials(slots), config.summed, slots * config.warp_tiles, keep=True,
+        )  # fmt: skip
+        return self
 
     def __call__(
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
     ) -> None:
-        order = queue.order if self._slots else None
-        if not (launch := self._launches.get(order)):
-            if len(self._launches) >= _MOST_STREAMS:
-                self._launches.clear()  # The queues hold those that are still running.
-            launch = self._new(queue)
-            if not queue.is_capturing:
-                launch = self._launches.setdefault(order, launch)
+        launch = self._launches.on(queue)
         if beta != 1:
             beta = _fused_beta(queue, c, beta, self._runs)
         launch(queue, a=a, b=b, c=c, alpha=alpha, beta=beta)
 
-    def _new(self, queue: Queue) -> Launch:
-        """Return a launch with scratch memory of its own, which streams must not share."""
-        tickets = partials = None
-        if self._slots:
-            partials = self._device.empty(self._slots * self._slot_values, self._config.summed)
-            queue.clear(tickets := self._device.empty(self._slots, np.uint32))
-            queue.hold(tickets)
-        return self._bind(partials=partials, tickets=tickets)
 
-
-class ResidentLaunch(DeterministicLaunch):
-    """The same for a stack that the device has sorted and cut, and so without hints."""
-
-    def __init__(self, device: Device, kernel: Kernel, count: int) -> None:
-        _GpuLaunch.__init__(self, device, kernel, count)
-
-    def bind(self, entries: Array, segments: Array, slots: int, runs: int) -> None:
-        """Take over the arrays, whose segments have at most `task_entries`."""
-        config, tasks = self._config, segments.shape[0]
-        assert isinstance(config, WarpTileConfig)
-        self._runs, self._slots = runs, slots * config.warp_tiles
-        self._slot_values = config.tile.accumulators * config.warp
-        self._bind = partial(
-            Launch, self._program, self._grid(tasks), tasks=tasks, entries=entries,
-            segments=segments,
-        )  # fmt: skip
-        self._launches = {}
-
-
-class PassingLaunch(_GpuLaunch):
-    """The same for a stack that is used once. It lives in one queue's scratch memory."""
+class PassingLaunch(_SegmentLaunch):
+    """For a stack that is used once. It lives in one queue's scratch memory."""
 
     def room(self, queue: Queue, count: int, most_runs: int) -> Cut:
         """Return the cut that this kernel needs of a stack."""
@@ -267,10 +248,9 @@ class PassingLaunch(_GpuLaunch):
     def __call__(
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
     ) -> None:
-        config, grid, partials = self._config, self._grid(self._tasks), None
-        assert isinstance(config, WarpTileConfig)
-        if slots := self._slots * config.warp_tiles:
-            partials = queue.scratch(slots * config.tile.accumulators * config.warp, config.summed)
+        grid, partials = self._grid(self._tasks), None
+        if self._slots:
+            partials = queue.scratch(self._partials(self._slots), self._config.summed)
         Launch(
             self._program, grid, a=a, b=b, c=c, alpha=alpha,
             beta=_fused_beta(queue, c, beta, self._runs), tasks=self._tasks, entries=self._entries,

@@ -16,7 +16,7 @@ from smm._devices.device import Device, Queue
 from smm._devices.parallel import parallel_for, team_kernel
 from smm._devices.registry import device_for
 from smm._stacks.kernels.family import Kernel
-from smm._stacks.launch import AtomicLaunch, ResidentLaunch, StackLaunch, for_runs
+from smm._stacks.launch import AtomicLaunch, DeterministicLaunch, StackLaunch, for_runs
 from smm._stacks.runs import BALANCED_WINDOW, SEGMENT_FIELDS, Runs, checked_entries
 from smm._stacks.sorting import (
     SortedStack,
@@ -101,14 +101,13 @@ def _bind(queue: Queue, kernel: Kernel, ordered: SortedStack, runs: int) -> Stac
     queue.copy(entries, ordered.entries)
     if not kernel.problem.deterministic:
         return AtomicLaunch(device, kernel, entries)
-    launch = ResidentLaunch(device, kernel, count)
+    launch = DeterministicLaunch(device, kernel, count)
     cut = room_to_cut(queue, count, launch.task_entries, runs)
     ordered.cut_again(cut, counts=True)
     tally = ordered.tally()
     assert cut.segments
     table = longest_first(queue, cut.segments, tally.segments, count, cut.length)
-    launch.bind(entries, table, tally.slots, runs)
-    return launch
+    return launch.bind(entries, table, tally.slots, runs)
 
 
 def longest_first(queue: Queue, segments: Array, rows: int, entries: int, length: int) -> Array:
