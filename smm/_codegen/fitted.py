@@ -65,6 +65,24 @@ class StackTile(NamedTuple):
     chunk: int
 
 
+class DenseShape(NamedTuple):
+    """The kernel for a block matrix times a dense array."""
+
+    few_columns: int = 2
+    """Up to here, lanes lie along k and multiply by themselves."""
+    row_lanes: int = 2
+    """And then so many of them lie along the rows."""
+    tallest: int = 32
+    tall_tile: int = 24
+    widest: int = 64
+    accumulator_registers: int = 96
+    loading_registers: int = 48
+    other_registers: int = 40
+    warps: int = 4
+    waves: int = 2
+    slabs_across: int = 4
+
+
 class Fitted:
     """Measured on an H100."""
 
@@ -115,6 +133,8 @@ class Fitted:
     """For unsorted tasks: the largest m, n and k of each variant. A k of 0 stands for any."""
     atomic_registers, atomic_warps = 32, 16
     """For a lane's loads, and on a multiprocessor."""
+
+    dense_shape = DenseShape()
 
     # Sparse patterns.
     most_mask_words = 2**26

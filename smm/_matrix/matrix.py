@@ -13,13 +13,14 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from smm._core.arrays import read_only
 from smm._core.checks import check_switch
 from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError, host_memory
-from smm._core.libraries import in_library_of, is_device_array, look_at
 from smm._devices.registry import named_device
 from smm._matrix import assembly, conversions, files
+
+
+from smm._matrix.dense import LEFT, times_dense, times_vector
 from smm._matrix.operators import (
     Matrix,
     as_scalar,
-    check_same,
     checked_factors,
     operation,
 )
@@ -27,7 +28,6 @@ from smm._sparse import flat, reductions
 from smm._sparse.gathering import submatrix
 from smm._sparse.transposition import transposed
 from smm._sparse.values import Values
-from smm._spgemm.dense import times_dense
 from smm._spgemm.product import multiply
 
 
@@ -262,9 +262,23 @@ class BlockMatrix(Matrix):
     @operation
     def __matmul__(self, other: Any) -> Any:
         if not isinstance(other, Matrix):
-            return self._times_dense(other)
+            return times_dense(self._values, other)
         with self._queue() as queue:
             return self._with(multiply(queue, *checked_factors(self, other)))
+
+    @operation
+    def __rmatmul__(self, other: Any) -> Any:
+        return times_dense(self._values, other, LEFT)
+
+    @operation
+    def matvec(self, x: Any) -> Any:
+        """Return A @ x for a dense x. With this and `rmatvec`, SciPy's solvers take the matrix."""
+        return times_vector(self._values, x, "N")
+
+    @operation
+    def rmatvec(self, x: Any) -> Any:
+        """Return A.H @ x for a dense x, without a copy of the matrix."""
+        return times_vector(self._values, x, "C")
 
     def __repr__(self) -> str:
         return self._shown(self.device)
@@ -295,26 +309,6 @@ class BlockMatrix(Matrix):
         self._check_square("eigenvalues")
         with self._queue() as queue:
             return reductions.diagonal(queue, self._values), reductions.radii(queue, self._values)
-
-    def _times_dense(self, dense: Any) -> Any:
-        on_device = is_device_array(dense)
-        home, found = conversions.placed("dense", dense, None if on_device else self.device)
-        check_same("device", "the matrix", self.device, "dense", home.name)
-        check_same("dtype", "the matrix", self.dtype, "dense", found.dtype)
-        if len(found.shape) not in (1, 2) or found.shape[0] != self.shape[1]:
-            raise SmmValueError(
-                f"dense has shape {found.shape}; pass a vector or a matrix of {self.shape[1]} rows"
-            )
-        shape = self.shape[0], *found.shape[1:]
-        if not on_device:
-            with self._queue() as queue:
-                zeros = queue.zeros(shape, self.dtype)
-                return queue.download(times_dense(queue, self._values, found, zeros))
-        result = look_at(product := home.empty_like(dense, shape, self.dtype), "the result")
-        with self._queue(None, found, result) as queue:
-            queue.clear(result)
-            times_dense(queue, self._values, found, result)
-        return in_library_of(dense, product)
 
 
 def hull(centres: NDArray[Any], radii: NDArray[Any]) -> tuple[float, float]:

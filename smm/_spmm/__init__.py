@@ -1,0 +1,1 @@
+"""A block matrix times a dense array. The blocks are read where they lie."""

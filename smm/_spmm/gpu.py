@@ -1,0 +1,66 @@
+"""op(A) times n columns on a GPU, with all but the values bound ahead."""
+
+from typing import Any
+
+import numpy as np
+
+from smm._core.arrays import Array
+from smm._core.integers import ceil_div, round_up
+from smm._devices.device import Launch, Queue
+from smm._spmm.kernels import light_kernel, segment_config, segment_kernel
+from smm._spmm.rows import Rows
+from smm._spmm.segments import share_out
+
+_LIGHT_WAVES = 8
+
+
+class GpuProduct:
+    """It serves only queues for block matrices, whose one order lets them share the tickets."""
+
+    def __init__(
+        self, queue: Queue, rows: Rows, dtype: np.dtype[Any], op: str, n: int, has_pairs: bool
+    ) -> None:
+        device, target, pattern = queue.device, queue.device.target, rows.pattern
+        config = segment_config(target, dtype, pattern.rows, n, has_pairs=has_pairs)
+        tile, shape = config.tile, target.fitted.dense_shape
+        slabs = ceil_div(n, tile.rows)
+        wanted = ceil_div(
+            shape.waves * device.multiprocessors * config.resident * config.warps, slabs
+        )
+        segments, slots, light = share_out(rows, tile.columns, wanted, device.resident_warps)
+        self._segments = self._light = self._tickets = None
+        if len(segments):
+            across = min(slabs, shape.slabs_across)
+            grid = ceil_div(len(segments) * round_up(slabs, across), config.warps)
+            self._segments = Launch(
+                device.load(segment_kernel(target, op, config)), grid, pattern=pattern, n=n,
+                segments=device.upload(segments), count=len(segments), slabs=slabs, across=across,
+            )  # fmt: skip
+        if slots:
+            self._tickets = device.upload(np.zeros(slots * slabs, np.uint32))
+            self._partials = slots * slabs * tile.accumulators * target.warp, tile.engine.summed
+        if len(light):
+            source, tallest = light_kernel(target, dtype, op), pattern.rows.host_sizes[light].max()
+            threads = len(light) * int(tallest) * n
+            threads = min(threads, _LIGHT_WAVES * device.resident_warps * target.warp)
+            self._light = Launch(
+                device.load(source), ceil_div(threads, source.threads), pattern=pattern, n=n,
+                light_rows=device.upload(light), count=len(light), tallest=tallest,
+            )  # fmt: skip
+
+    def __call__(
+        self, queue: Queue, a: Array, x: Array, y: Array, alpha: complex, beta: complex
+    ) -> None:
+        if self._segments:
+            partials, tickets = None, self._tickets
+            if tickets:
+                partials = queue.scratch(*self._partials)
+                if queue.is_capturing:  # A graph stands outside that order.
+                    tickets = queue.zeros(tickets.shape, tickets.dtype)
+            self._segments(
+                queue, a=a, x=x, y=y, alpha=alpha, beta=beta, partials=partials, tickets=tickets
+            )
+        if self._light:
+            self._light(queue, a=a, x=x, y=y, alpha=alpha, beta=beta)
+        if queue.is_capturing:
+            queue.hold(a)

@@ -1,0 +1,43 @@
+"""The block rows of op(A), and how much each holds."""
+
+from dataclasses import replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smm._devices.device import Queue
+from smm._sparse.pattern import Pattern
+
+
+class Rows(NamedTuple):
+    pattern: Pattern
+    """That of op(A), with the offsets of A's stored blocks. It does not keep A's own alive."""
+    offsets: NDArray[np.int64]
+    """Where each block would start in op(A) itself, and where the last would end."""
+    starts: NDArray[np.int64]
+    """The same for each block row."""
+
+
+_known: WeakKeyDictionary[Pattern, dict[bool, Rows]] = WeakKeyDictionary()
+
+
+def rows_of(queue: Queue, stored: Pattern, op: str) -> Rows:
+    """Return the rows of op(A). Only the first call for a pattern waits for the device."""
+    known, is_transposed = _known.setdefault(stored, {}), op != "N"
+    if is_transposed not in known:
+        known[is_transposed] = _find_rows(queue, stored, is_transposed)
+    return known[is_transposed]
+
+
+def _find_rows(queue: Queue, stored: Pattern, is_transposed: bool) -> Rows:
+    offsets = np.append(queue.download(stored.offsets), stored.elements)
+    if not is_transposed:
+        return Rows(replace(stored), offsets, offsets[stored.host_indptr])
+    order = np.argsort(stored.host_indices, kind="stable")
+    blocks = stored.host_indices[order], stored.host_block_rows[order]
+    other = Pattern.from_host(stored.device, stored.columns, stored.rows, *blocks)
+    sources = stored.device.upload(offsets[order])
+    offsets = other.host_offsets
+    return Rows(replace(other, offsets=sources), offsets, offsets[other.host_indptr])
