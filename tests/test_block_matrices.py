@@ -329,7 +329,7 @@ def blocks(**changes):
         (lambda: eye(3) * eye(3), TypeError, "use @"),
         (lambda: smm.matmul(eye(3), eye(3), alpha=1j), TypeError, "blocks are real"),
         (lambda: eye(3) / 0, ValueError, "divisor is 0"),
-        (lambda: np.eye(3) @ eye(3), TypeError, "A.T @ dense.T"),
+        (lambda: np.eye(4) @ eye(3), ValueError, "of 3 columns"),
         (lambda: eye(3) @ np.ones(4), ValueError, "of 3 rows"),
         (lambda: eye(3).filter(np.nan), ValueError, "eps is nan"),
         (lambda: eye(3).block(0, 1), IndexError, "j is 1"),

@@ -11,6 +11,7 @@ from matrices import FEW, MANY, matrix
 from scipy import sparse
 from scipy.sparse import linalg
 
+import smm
 from smm import BlockMatrix
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
@@ -127,6 +128,77 @@ def test_a_real_matrix_times_a_complex_array_is_complex(backend):
     assert_close(A.rmatvec(x), a.T @ x, 41)
     x = dense_array(3, 41, dtype="complex128")
     assert_close(x @ A, x @ a, 41)
+
+
+@pytest.mark.parametrize("columns", [(), (5,)])
+@pytest.mark.parametrize(("alpha", "beta"), [(2, 0), (1, 1), (-1.5, 0.5), (0, 3), (0, 0), (2j, 1j)])
+def test_factors_and_out(backend, columns, alpha, beta):
+    A, a = matrix(backend, FEW, FEW, density=0.3)
+    dtype = np.result_type(alpha, 1.0)
+    x, old = dense_array(41, *columns, dtype=dtype), dense_array(41, *columns, dtype=dtype)[::-1]
+    for place in (lambda array: put(backend, array)), np.asarray:
+        out = place(old.copy() if beta else np.full_like(old, np.nan))
+        assert smm.matmul(A, place(x), alpha=alpha, beta=beta, out=out) is out
+        found = out if isinstance(out, np.ndarray) else get(backend, out)
+        assert_close(found, alpha * a @ x + beta * old, 82)
+
+
+def test_a_plan_takes_new_values_of_both_factors(backend):
+    (A, a), x = matrix(backend, MANY, FEW), dense_array(41, 3)
+    plan = smm.plan_matmul(A, put(backend, x))
+    twice = BlockMatrix.from_dense(2 * a, MANY, FEW, device=backend.name)
+    assert_close(get(backend, plan(twice, put(backend, -x), alpha=3)), -6 * a @ x, 250)
+
+
+def test_a_planned_product_is_replayed_with_new_values(driver):
+    gpu, stream = registry.named_device("cuda"), driver.new_stream()
+    (A, a), x = matrix(gpu, [5, 13], [5, 13] * 40, density=1), dense_array(720)
+    given, out = gpu.upload(x), gpu.empty(18, "float64")
+    plan, unplanned = smm.plan_matmul(A, given), A.T
+    driver.begin_capture(stream)
+    plan(A, given, out=out, stream=stream)
+    with pytest.raises(ValueError, match="make a plan beforehand"):
+        smm.matmul(given, unplanned, out=out, stream=stream)
+    graph = driver.end_capture(stream)
+    del A, plan
+    for factor in 2, 3:
+        with gpu.queue(stream) as queue:
+            queue.copy(given, gpu.upload(factor * x))
+        graph.replay(driver.stream(stream))
+        assert_close(gpu.download(out, stream), factor * a @ x, 2160)
+    graph.destroy()
+
+
+V, EYE = np.ones(3), lambda size=3: BlockMatrix.identity([size], device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: EYE() @ np.ones((3, 1, 1)), ValueError, "a vector or a matrix of 3 rows"),
+        (lambda: EYE() @ np.ones(3, "complex64"), TypeError, "use one dtype"),
+        (lambda: (1j * EYE()) @ V, TypeError, "use one dtype"),
+        (lambda: EYE().matvec(EYE()), ValueError, "to_dense"),
+        (lambda: V @ EYE(4), ValueError, "of 4 columns"),
+        (lambda: smm.matmul(EYE(), V, beta=1), ValueError, "no out"),
+        (lambda: smm.matmul(EYE(), V, alpha=1j), TypeError, "alpha is 1j"),
+        (lambda: smm.matmul(EYE(), V, eps=1e-6), ValueError, "eps is only for"),
+        (lambda: smm.matmul(V, EYE(), keep_pattern=True), ValueError, "keep_pattern is only for"),
+        (lambda: smm.matmul(EYE(), V, out=V), ValueError, "out shares memory with B"),
+        (lambda: smm.matmul(EYE(), V, out=np.ones(4)), ValueError, r"the product has \(3,\)"),
+        (lambda: smm.matmul(EYE(), V, out=np.ones(6)[::2]), ValueError, "not C-contiguous"),
+        (lambda: smm.matmul(EYE(), V, out=V + 0j), TypeError, "out has dtype complex128"),
+        (lambda: smm.matmul(EYE(), V, out=EYE()), TypeError, "out has type BlockMatrix"),
+        (lambda: smm.plan_matmul(V, EYE()), TypeError, "needs a BlockMatrix"),
+        (lambda: smm.plan_matmul(EYE(), V)(EYE(), np.eye(3)), ValueError, r"shape \(3,\); plan"),
+        (lambda: smm.plan_matmul(EYE(), V)(EYE().filter(9), V), ValueError, "other blocks"),
+        (lambda: smm.plan_matmul(EYE(), V)(EYE(), EYE()), TypeError, "for a dense array"),
+    ],
+)
+def test_bad_input_is_refused(call, error, message):
+    with pytest.raises(error, match=message) as raised:
+        call()
+    assert isinstance(raised.value, smm.SmmError)
 
 
 def test_scipys_solvers_take_a_block_matrix(backend):

@@ -8,13 +8,14 @@ import numpy as np
 
 from smm._core.arrays import Array, check_apart, common_dtype
 from smm._core.checks import check_factor
-from smm._core.errors import SmmValueError
+from smm._core.errors import SmmTypeError, SmmValueError
 from smm._core.libraries import in_library_of, is_device_array, look_at, note_written, operand
 from smm._devices.registry import device_for
 from smm._matrix.conversions import host_array
-from smm._matrix.operators import check_same
+from smm._matrix.operators import Matrix, check_same
 from smm._sparse.values import Values
 from smm._spmm.product import form_of, multiply_dense
+from smm._stacks.problem import check_op
 
 if TYPE_CHECKING:
     from smm._devices.gpu import GpuQueue
@@ -31,6 +32,7 @@ class Roles(NamedTuple):
 
 
 RIGHT, LEFT = Roles(), Roles(is_left=True)
+_KIND = "a {} matrix on {} times a {} array of shape {}"
 
 
 def times_dense(
@@ -65,25 +67,61 @@ def times_dense(
     return in_library_of(dense, result) if out is None and x.on_device else result
 
 
+def has_dense(A: Any, B: Any) -> bool:
+    """Tell whether just one of two factors is a block matrix."""
+    return isinstance(A, Matrix) != isinstance(B, Matrix)
+
+
+def matmul_dense(
+    A: Any, B: Any, op_a: Any, op_b: Any, *options: Any, **for_sparse: Any
+) -> Any:  # fmt: skip
+    """Do as `matmul` does. `options` go to `times_dense`, and those `for_sparse` must be unset."""
+    _refuse(for_sparse)
+    op_a, op_b = check_op("op_a", op_a), check_op("op_b", op_b)
+    if isinstance(A, Matrix):
+        return times_dense(A._values, B, Roles(False, op_a, op_b, "B"), *options)
+    return times_dense(B._values, A, Roles(True, op_b, op_a, "A"), *options)
+
+
 class DensePlan:
     """A product with a dense array on the right, which has run once and so need never wait."""
 
-    def __init__(self, a: Values, dense: Any, op_a: str, op_b: str) -> None:
-        self.pattern, self._roles = a.pattern, Roles(False, op_a, op_b, "B")
-        x = checked_dense(a, dense, "B")
-        self._form = x.shape, x.dtype
-        times_dense(a, dense, self._roles)
+    def __init__(self, A: Any, B: Any, op_a: Any, op_b: Any, **for_sparse: Any) -> None:
+        _refuse(for_sparse)
+        self._pattern, self._kind = _values_of(A).pattern, _kind_of(A._values, B)
+        self._roles = Roles(False, check_op("op_a", op_a), check_op("op_b", op_b), "B")
+        times_dense(A._values, B, self._roles)
 
-    def __call__(self, a: Values, dense: Any, *options: Any) -> Any:
-        """Take values with an equal pattern, and the other arguments of `times_dense`."""
-        x = checked_dense(a, dense, "B")
-        if (x.shape, x.dtype) != self._form:
-            shape, dtype = self._form
-            raise SmmValueError(
-                f"B is {x.dtype} of shape {x.shape}, but the plan is for {dtype} of shape {shape}; "
-                "plan again"
-            )
-        return times_dense(Values(self.pattern, a.data), dense, self._roles, *options)
+    def __call__(self, A: Any, B: Any, *options: Any) -> Any:
+        """`options` go to `times_dense`."""
+        a = _values_of(A)
+        if (kind := _kind_of(a, B)) != self._kind:
+            found, planned = (_KIND.format(*each) for each in (kind, self._kind))
+            raise SmmValueError(f"this is {found}, but the plan is for {planned}; plan again")
+        if a.pattern is not self._pattern:
+            if not self._pattern.matches(a.pattern):
+                raise SmmValueError("A has other blocks or sizes than planned; plan again")
+            a = Values(self._pattern, a.data)
+        return times_dense(a, B, self._roles, *options)
+
+
+def _values_of(A: Any) -> Values:
+    if getattr(A, "_kind", None) != "BlockMatrix":
+        raise SmmTypeError(f"A has type {type(A).__name__}; a plan needs a BlockMatrix there")
+    return cast("Values", A._values)
+
+
+def _kind_of(a: Values, B: Any) -> tuple[Any, ...]:
+    if isinstance(B, Matrix):
+        raise SmmTypeError("B is a block matrix, but the plan is for a dense array; plan again")
+    x = checked_dense(a, B, "B")
+    return a.data.dtype, a.pattern.device.name, x.dtype, x.shape
+
+
+def _refuse(for_sparse: dict[str, Any]) -> None:
+    for name, value in for_sparse.items():
+        if value is not None and not (np.isscalar(value) and value == 0):
+            raise SmmValueError(f"{name} is only for a product of two block matrices; leave it out")
 
 
 def times_vector(a: Values, x: Any, op: str) -> Any:

@@ -15,8 +15,6 @@ from smm._core.checks import check_switch
 from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError, host_memory
 from smm._devices.registry import named_device
 from smm._matrix import assembly, conversions, files
-
-
 from smm._matrix.dense import LEFT, times_dense, times_vector
 from smm._matrix.operators import (
     Matrix,

@@ -8,6 +8,7 @@ import numpy as np
 from smm._core.checks import check_eps, check_factor, check_switch
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._devices.device import Queue
+from smm._matrix.dense import DensePlan, has_dense, matmul_dense
 from smm._matrix.matrix import BlockMatrix
 from smm._matrix.operators import M, Matrix, checked_factors, checked_pair, operation
 from smm._sparse.elementwise import add, filtered
@@ -18,17 +19,19 @@ from smm._spgemm.product import Product, multiply
 
 @operation
 def matmul(
-    A: M,
-    B: M,
+    A: M | Any,
+    B: M | Any,
     *,
     alpha: complex = 1,
     beta: complex = 0,
-    out: M | None = None,
+    out: Any = None,
     eps: float = 0,
     keep_pattern: bool = False,
     stream: Any = None,
-) -> M:
+) -> M | Any:
     """Return `alpha * A @ B + beta * out`, in `out` if that is given. The bits are repeatable.
+
+    One factor may be a dense array. Then the result and `out` are dense too.
 
     Args:
         out: Its pattern and values are replaced. It may be A or B. With beta 0 it is not read.
@@ -37,6 +40,9 @@ def matmul(
         keep_pattern: Compute exactly the blocks that `out` has, and drop none of them.
         stream: A GPU stream or its handle. By default, PyTorch's or CuPy's current one.
     """
+    if has_dense(A, B):
+        options = alpha, beta, out, stream
+        return matmul_dense(A, B, "N", "N", *options, eps=eps, keep_pattern=keep_pattern)
     update = checked_update(A, B, alpha, beta, out, eps, keep_pattern)
     with A._queue(stream) as queue:
         result = update.apply(queue, A._values, B._values, _values_of(out), multiply)
@@ -46,8 +52,8 @@ def matmul(
 class MatmulPlan:
     """The symbolic phase of a product, done once. Get one from `plan_matmul`."""
 
-    def __init__(self, product: Product, kind: tuple[str, Any]) -> None:
-        if not isinstance(product, Product):
+    def __init__(self, product: Product | DensePlan, kind: tuple[str, Any]) -> None:
+        if not isinstance(product, Product | DensePlan):
             raise SmmTypeError("get a MatmulPlan from plan_matmul")
         self._product, self._kind = product, kind
 
@@ -55,14 +61,16 @@ class MatmulPlan:
     def __call__(
         self,
         A: BlockMatrix,
-        B: BlockMatrix,
+        B: Any,
         *,
         alpha: complex = 1,
         beta: complex = 0,
-        out: BlockMatrix | None = None,
+        out: Any = None,
         stream: Any = None,
-    ) -> BlockMatrix:
+    ) -> Any:
         """Do as `matmul` does, for any matrices with the planned patterns, dtype and device."""
+        if isinstance(self._product, DensePlan):
+            return self._product(A, B, alpha, beta, out, stream)
         a, b = checked_pair(A, B)
         _check_plannable(A)
         if (A.device, A.dtype) != self._kind:
@@ -88,8 +96,10 @@ class MatmulPlan:
 
 
 @operation
-def plan_matmul(A: BlockMatrix, B: BlockMatrix) -> MatmulPlan:
+def plan_matmul(A: BlockMatrix, B: Any) -> MatmulPlan:
     """Find the pattern and the products of A @ B once, for many products with new values."""
+    if has_dense(A, B):
+        return MatmulPlan(DensePlan(A, B, "N", "N"), (A.device, A.dtype))
     a, b = checked_factors(A, B)
     _check_plannable(A)
     with A._queue() as queue:
