@@ -104,6 +104,7 @@ def task_sources(target, dtype, ops, index):
         ("cuda", "sm_75", "float32", "TN", "int64"),
         ("cuda", "sm_80", "complex64", "NC", "uint16"),
         ("cuda", "sm_90", "float64", "NN", "int32"),
+        ("cuda", "sm_90", "float32", "TT", "int64"),
         ("cuda", "sm_90", "complex128", "CT", "int64"),
         ("hip", "gfx90a", "float32", "NT", "int32"),
         ("hip", "gfx942", "complex128", "CT", "int64"),
