@@ -17,7 +17,7 @@ from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.arrays import Array
 from smm._core.integers import ceil_div
-from smm._devices.device import Device, Launch, Queue
+from smm._devices.device import Device, Launch, Program, Queue
 from smm._grouped.problem import TaskProblem, table_arguments
 from smm._grouped.sizes import ANY, Sizes
 from smm._grouped.warp_tiles import Variant, largest_warp_tile, make_variant, warp_primitives
@@ -148,33 +148,41 @@ def _mark(device: Device) -> Array:
     return device.upload(np.zeros(1, np.uint64))
 
 
+@functools.lru_cache(maxsize=256)
+def _spread(
+    device: Device, problem: TaskProblem, index: np.dtype[Any], is_narrow: bool, count: int
+) -> list[tuple[Program, int, dict[str, Any]]]:
+    """Return both kernels with their grids, and the arguments that no call changes."""
+    sources = atomic_kernels(device.target, problem, index, is_narrow=is_narrow)
+    device.compile_ahead(sources)
+    programs = [device.load(source) for source in sources]
+    light, heavy = (
+        geometry(count, device.resident_blocks(program) * WARPS, device.target.warp)
+        for geometry, program in zip((light_geometry, heavy_geometry), programs, strict=True)
+    )
+    shared = {"limit": LIGHT_WORK * light.parts, "mark": _mark(device)}
+    return [
+        (program, each.grid, each._asdict() | shared)
+        for program, each in zip(programs, (light, heavy), strict=True)
+    ]
+
+
 class AtomicTasks(StackLaunch):
     """It serves one call."""
 
     def __init__(
-        self, queue: Queue, problem: TaskProblem, tasks: Array, coefficients: Array | None,
+        self, device: Device, problem: TaskProblem, tasks: Array, coefficients: Array | None,
         lengths: tuple[int, int, int],
     ) -> None:  # fmt: skip
-        device, count, lanes = queue.device, tasks.shape[0], queue.device.target.warp
         is_narrow = max(lengths) <= ANY.most
-        sources = atomic_kernels(device.target, problem, tasks.dtype, is_narrow=is_narrow)
-        device.compile_ahead(sources)
-        programs = [device.load(source) for source in sources]
-        light, heavy = (
-            geometry(count, device.resident_blocks(program) * WARPS, lanes)
-            for geometry, program in zip((light_geometry, heavy_geometry), programs, strict=True)
-        )
-        shared = table_arguments(tasks) | {"coefficients": coefficients}
-        shared |= {"mark": _mark(device), "stamp": next(_STAMPS)}
-        self._launches = [
-            Launch(program, each.grid, limit=LIGHT_WORK * light.parts, **each._asdict(), **shared)
-            for program, each in zip(programs, (light, heavy), strict=True)
-        ]
+        self._kernels = _spread(device, problem, tasks.dtype, is_narrow, tasks.shape[0])
+        self._table = table_arguments(tasks) | {"coefficients": coefficients}
 
     def __call__(
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
     ) -> None:
         if beta != 1:
             scale(queue, c, beta)
-        for launch in self._launches:
-            launch(queue, a=a, b=b, c=c, alpha=alpha)
+        given = self._table | {"a": a, "b": b, "c": c, "alpha": alpha, "stamp": next(_STAMPS)}
+        for program, grid, fixed in self._kernels:
+            Launch(program, grid, **fixed, **given)(queue)

@@ -30,7 +30,7 @@ def prepare(
     """
     device, problem = queue.device, TaskProblem(dtype, op_a, op_b, coefficients is not None)
     if not (deterministic or check or keep):  # Once the tasks are sorted, atomic adds gain nothing.
-        return AtomicTasks(queue, problem, tasks, coefficients, lengths)
+        return AtomicTasks(device, problem, tasks, coefficients, lengths)
     device.compile_ahead(listing_sources(device.target, dtype, tasks.dtype, lengths[2]))
     lists = make_lists(queue, dtype, tasks, lengths, device.empty if keep else queue.scratch)
     if keep:
