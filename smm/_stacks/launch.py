@@ -239,20 +239,24 @@ class PassingLaunch(_SegmentLaunch):
         self._cut = room_to_cut(queue, count, length, most_runs, tickets=tickets, pads=pads)
         return self._cut
 
-    def bind(self, entries: Array, runs: int | None, tally: Tally | None = None) -> None:
-        """Without a tally the launch is for upper bounds, and the kernel must be padded."""
-        self._entries, self._runs = entries, runs
-        self._tasks = tally.segments if tally else self._cut.rows
-        self._slots = tally.slots if tally else self._most_slots
+    def bind(self, queue: Queue, entries: Array, runs: int | None) -> None:
+        """Prepare a launch for upper bounds, for which the kernel must be padded."""
+        cut, partials = self._cut, None
+        if self._most_slots:
+            partials = queue.scratch(self._partials(self._most_slots), self._config.summed)
+        self._tasks, self._runs = cut.rows, runs
+        self._launch = Launch(
+            self._program, 0, entries=entries, segments=cut.segments, partials=partials,
+            tickets=cut.tickets,
+        )  # fmt: skip
+
+    def narrow(self, tally: Tally) -> None:
+        """Take the exact counts instead."""
+        self._tasks, self._runs = tally.segments, tally.runs
 
     def __call__(
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
     ) -> None:
-        grid, partials = self._grid(self._tasks), None
-        if self._slots:
-            partials = queue.scratch(self._partials(self._slots), self._config.summed)
-        Launch(
-            self._program, grid, a=a, b=b, c=c, alpha=alpha,
-            beta=_fused_beta(queue, c, beta, self._runs), tasks=self._tasks, entries=self._entries,
-            segments=self._cut.segments, partials=partials, tickets=self._cut.tickets,
-        )(queue)  # fmt: skip
+        self._launch.grid = self._grid(self._tasks)
+        beta = _fused_beta(queue, c, beta, self._runs)
+        self._launch(queue, a=a, b=b, c=c, alpha=alpha, beta=beta, tasks=self._tasks)

@@ -144,16 +144,17 @@ def _prepared(
 
     launch = PassingLaunch(device, likely, count)
     ordered = SortedStack(queue, stack, most, launch.room(queue, count, most_runs), check=check)
+    launch.bind(queue, ordered.entries, runs)  # The sort runs meanwhile.
     if check:
         tally = ordered.tally()
         if tally.is_wrong:
             refuse(queue, stack, counts)
         runs = tally.runs
         if runs == most_runs or for_runs(kernel, count / runs) is likely:
-            launch.bind(ordered.entries, runs, tally)
+            launch.narrow(tally)
             return launch
         # The runs are fewer and longer than was likely.
         launch = PassingLaunch(device, for_runs(kernel, count / runs, padded=True), count)
         ordered.cut_again(launch.room(queue, count, runs), counts=False)
-    launch.bind(ordered.entries, runs)
+        launch.bind(queue, ordered.entries, runs)
     return launch
