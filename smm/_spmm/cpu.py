@@ -55,7 +55,7 @@ class CpuProduct:
             "n": n,
             "cuts": queue.device.upload(cuts),
         }
-        self._bound |= {"shares": shares, "slabs": slabs}
+        self._bound |= {"shares": shares, "slabs": slabs, "blocks": len(pattern)}
 
     def __call__(
         self, queue: Queue, a: Array, x: Array, y: Array, alpha: complex, beta: complex
