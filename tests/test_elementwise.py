@@ -228,6 +228,8 @@ def every_operation(device, dtype):
     assert_equals(A.conj().imag.astype("complex64").scale(np.ones(43)), -a.imag.astype("complex64"))
     assert (A.max_abs(), A.norm()) == pytest.approx((np.abs(a).max(), np.linalg.norm(a)), rel=1e-5)
     assert A.gershgorin()[0] < 0
+    back = BlockMatrix.from_scipy(A.to_scipy(), [40, 3], device=device.name).reblock([1, 42])
+    assert_equals(back.with_blocks([0, 0], [0, 0], [1, -1], add=True), a)
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "float32"), ("gfx90a", "complex128")])

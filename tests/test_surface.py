@@ -73,6 +73,7 @@ NAMES = {
         data; indptr; indices; with_data(data, *, copy=True); diagonal(); max_abs()
         from_coo(row_sizes, col_sizes, rows, cols, blocks, *, device=None); blocks()
         with_blocks(rows, cols, blocks, *, add=False); submatrix(block_rows, block_cols)
+        reblock(row_sizes, col_sizes=None)
     """,
     "DistributedMatrix": f"""{MATRIX}
         scatter(matrix, comm=None, *, device=None)

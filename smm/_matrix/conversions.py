@@ -1,4 +1,4 @@
-"""Users' dense, SciPy and block CSR data, checked and turned into values; and the way back."""
+"""Users' dense and block CSR data, checked and turned into values; and the way back."""
 
 import sys
 from contextlib import AbstractContextManager
@@ -13,7 +13,6 @@ from smm._core.checks import check_dtype, check_eps
 from smm._core.errors import SmmMemoryError, SmmTypeError, SmmValueError
 from smm._core.integers import starts_of
 from smm._core.libraries import is_device_array, note_written, operand
-from smm._core.limits import MAX_INDEX
 from smm._devices.device import Device, Queue
 from smm._devices.gpu import GpuQueue
 from smm._devices.registry import chosen_device, device_for, on_host
@@ -24,8 +23,6 @@ from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
 
 BlockCsr = tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int64], NDArray[np.int32], Any]
-
-_ELEMENTS_AT_ONCE = 2**16
 
 
 def host_array(name: str, array: Any, *, takes_integers: bool = False) -> NDArray[Any]:
@@ -148,68 +145,18 @@ def check_elements(name: str, data: Array, elements: int) -> None:
 
 def block_rows_of(indptr: NDArray[Any], rows: int, blocks: int) -> NDArray[np.int64]:
     """Check a user's indptr, and return each block's row."""
-    if len(indptr) != rows + 1:
-        raise SmmValueError(f"indptr has {len(indptr)} values; {rows} block rows need {rows + 1}")
-    if indptr[0] != 0 or indptr[-1] != blocks or np.any(indptr[1:] < indptr[:-1]):
-        raise SmmValueError(
-            f"indptr goes from {indptr[0]} to {indptr[-1]}; it must rise from 0 to the {blocks} "
-            "values of indices, and never fall"
-        )
+    check_indptr("indptr", indptr, rows, blocks)
     return np.repeat(np.arange(rows, dtype=np.int64), np.diff(indptr).astype(np.intp))
 
 
-def from_scipy(matrix: Any, row_sizes: Any, col_sizes: Any, device: str | None) -> Values:
-    from scipy import sparse
-
-    if not sparse.issparse(matrix):
-        raise SmmTypeError(f"sparse has type {type(matrix).__name__}; pass a SciPy sparse matrix")
-    if matrix.ndim != 2:
-        raise SmmValueError(f"sparse has shape {matrix.shape}; it must have two axes")
-    check_dtype("the dtype of sparse", matrix.dtype)
-    if row_sizes is None:
-        if matrix.format != "bsr" or col_sizes is not None:
-            raise SmmValueError(
-                f"sparse is {matrix.format.upper()}; pass row_sizes, or BSR without sizes"
-            )
-        if not matrix.has_canonical_format:
-            matrix = matrix.copy()
-            matrix.sum_duplicates()
-        sizes = (
-            np.full(n // size, size) for n, size in zip(matrix.shape, matrix.blocksize, strict=True)
+def check_indptr(name: str, indptr: NDArray[Any], lines: int, count: int) -> None:
+    if len(indptr) != lines + 1:
+        raise SmmValueError(f"{name} has {len(indptr)} values; these sizes need {lines + 1}")
+    if indptr[0] != 0 or indptr[-1] != count or np.any(indptr[1:] < indptr[:-1]):
+        raise SmmValueError(
+            f"{name} goes from {indptr[0]} to {indptr[-1]}; it must rise from 0 to the {count} "
+            "values of indices, and never fall"
         )
-        count = matrix.indptr[-1]
-        arrays = matrix.indptr, matrix.indices[:count], matrix.data[:count].ravel()
-        return from_blocks(next(sizes), next(sizes), *arrays, device)
-
-    home = chosen_device(device)
-    rows, columns = make_axes(home, row_sizes, col_sizes, matrix.shape)
-    stored = matrix.tocoo(copy=False)
-    row_blocks, column_blocks = (
-        np.repeat(np.arange(len(x)), x.host_sizes) for x in (rows, columns)
-    )
-
-    def keys_of(some: slice) -> Any:
-        return row_blocks[stored.row[some]] * len(columns) + column_blocks[stored.col[some]]
-
-    batches = _batches(stored.nnz)
-    keys = np.unique(np.concatenate([np.unique(keys_of(some)) for some in batches]))
-    block_rows, indices = np.divmod(keys, max(len(columns), 1))
-    widths = columns.host_sizes[indices].astype(np.int64)
-    offsets = starts_of(rows.host_sizes[block_rows] * widths)
-    origins = offsets[:-1] - rows.host_starts[block_rows] * widths - columns.host_starts[indices]
-    data = np.zeros(offsets[-1], matrix.dtype)
-    for some in batches:
-        blocks = np.searchsorted(keys, keys_of(some))
-        places = origins[blocks] + stored.row[some] * widths[blocks] + stored.col[some]
-        np.add.at(data, places, stored.data[some])
-    pattern = Pattern.from_host(home, rows, columns, block_rows, indices)
-    return Values(pattern, home.upload(data))
-
-
-def _batches(count: int) -> list[slice]:
-    """Split a range into at least one batch, so that its indices never all exist at once."""
-    firsts = range(0, max(count, 1), _ELEMENTS_AT_ONCE)
-    return [slice(first, min(first + _ELEMENTS_AT_ONCE, count)) for first in firsts]
 
 
 def identity(sizes: Any, dtype: Any, device: str | None) -> Values:
@@ -277,33 +224,3 @@ def _written_to(out: Any, values: Values) -> Any:
             queue.copy(front, data)
     note_written(out)
     return out[: data.shape[0]] if hasattr(out, "__getitem__") else device.share(front)
-
-
-def to_scipy(values: Values) -> Any:
-    from scipy import sparse
-
-    pattern, rows, columns = values.pattern, values.pattern.rows, values.pattern.columns
-    shape = rows.extent, columns.extent
-    if len(rows.distinct) == len(columns.distinct) == 1:
-        *_, indptr, indices, data = to_blocks(values)
-        blocks = data.reshape(-1, *rows.distinct, *columns.distinct)
-        return sparse.bsr_array((blocks, indices, indptr), shape)
-
-    block_rows, widths = pattern.host_block_rows, columns.host_sizes[pattern.host_indices]
-    offsets, lefts = pattern.host_offsets, starts_of(widths)
-    pitches = np.diff(lefts[pattern.host_indptr])
-    # A block row's elements take the same stretch in both formats, in another order.
-    firsts = pattern.host_indptr[block_rows]
-    corners = offsets[firsts] + lefts[:-1] - lefts[firsts]
-    index_type = np.int32 if max(pattern.elements, *shape) <= MAX_INDEX else np.int64
-    blocked = pattern.device.read(values.data)
-    data, indices = np.empty_like(blocked), np.empty(len(blocked), index_type)
-    for some in _batches(len(blocked)):
-        elements = np.arange(some.start, some.stop)
-        blocks = np.searchsorted(offsets, elements, "right") - 1
-        row, column = np.divmod(elements - offsets[blocks], widths[blocks])
-        places = corners[blocks] + row * pitches[block_rows[blocks]] + column
-        data[places] = blocked[some]
-        indices[places] = columns.host_starts[pattern.host_indices[blocks]] + column
-    indptr = starts_of(np.repeat(pitches, rows.host_sizes)).astype(index_type)
-    return sparse.csr_array((data, indices, indptr), shape)

@@ -14,7 +14,7 @@ from smm._core.arrays import read_only
 from smm._core.checks import check_switch
 from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError, host_memory
 from smm._devices.registry import named_device
-from smm._matrix import assembly, conversions, files
+from smm._matrix import assembly, conversions, files, scipy_formats
 from smm._matrix.dense import LEFT, times_dense, times_vector
 from smm._matrix.operators import (
     Matrix,
@@ -24,6 +24,7 @@ from smm._matrix.operators import (
 )
 from smm._sparse import flat, reductions
 from smm._sparse.gathering import submatrix
+from smm._sparse.reblocking import reblocked
 from smm._sparse.transposition import transposed
 from smm._sparse.values import Values
 from smm._spgemm.product import multiply
@@ -73,7 +74,7 @@ class BlockMatrix(Matrix):
         device: str | None = None,
     ) -> Self:
         """Keep each block in which a SciPy matrix stores something. BSR brings its own sizes."""
-        return cls(conversions.from_scipy(sparse, row_sizes, col_sizes, device))
+        return cls(scipy_formats.from_scipy(sparse, row_sizes, col_sizes, device))
 
     @classmethod
     @host_memory()
@@ -176,6 +177,19 @@ class BlockMatrix(Matrix):
         with self._queue() as queue:
             return self._with(submatrix(queue, self._values, rows, columns))
 
+    @operation
+    def reblock(self, row_sizes: ArrayLike, col_sizes: ArrayLike | None = None) -> Self:
+        """Return the same elements in other blocks: those that overlap a stored one.
+
+        `col_sizes` defaults to `row_sizes`.
+        """
+        own = self._values.pattern
+        rows, columns = conversions.make_axes(own.device, row_sizes, col_sizes, self.shape)
+        if rows.matches(own.rows) and columns.matches(own.columns):
+            return self._unchanged()
+        with self._queue() as queue:
+            return self._with(reblocked(queue, self._values, rows, columns))
+
     @host_memory()
     def blocks(self) -> Iterator[tuple[int, int, NDArray[Any]]]:
         """Yield (i, j, block) for each stored block, row by row. They are read-only, in NumPy."""
@@ -206,7 +220,7 @@ class BlockMatrix(Matrix):
     @host_memory()
     def to_scipy(self) -> Any:
         """Return a BSR array if all blocks have one shape, else a CSR array."""
-        return conversions.to_scipy(self._values)
+        return scipy_formats.to_scipy(self._values)
 
     @host_memory()
     def to_blocks(self, out: Any = None) -> conversions.BlockCsr:
