@@ -9,13 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from smm._core.checks import DTYPES, check_dtype
+from smm._core.checks import DTYPE_NAMES, check_dtype
 from smm._core.errors import SmmTypeError, SmmValueError
 
 DEFAULT_STREAM = 1
 """CUDA's handle for the legacy default stream. The handle 0 means the same."""
-
-_NAMES = {np.dtype(name): name for name in DTYPES}  # NumPy takes microseconds to give one.
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -92,7 +90,7 @@ def check_apart(output: Array, *inputs: Array) -> None:
 
 def common_dtype(first: Array, *others: Array) -> str:
     """Return the name of the dtype that the arrays of a product share."""
-    name = _NAMES.get(first.dtype) or check_dtype(f"the dtype of {first.name}", first.dtype)
+    name = DTYPE_NAMES.get(first.dtype) or check_dtype(f"the dtype of {first.name}", first.dtype)
     for other in others:
         if other.dtype != first.dtype:
             raise SmmTypeError(

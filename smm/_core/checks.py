@@ -12,6 +12,7 @@ from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError
 from smm._core.limits import MAX_DIMENSION, MAX_ENTRIES
 
 DTYPES = ("float64", "float32", "complex128", "complex64")
+DTYPE_NAMES = {np.dtype(name): name for name in DTYPES}  # NumPy takes microseconds to give one.
 BLAS_LETTERS = dict(zip(DTYPES, "dszc", strict=True))
 _LARGEST_SINGLE = float(np.finfo(np.float32).max)
 
@@ -28,6 +29,8 @@ def check_dimension(name: str, value: Any) -> int:
 
 def check_dtype(name: str, dtype: Any, allowed: tuple[str, ...] = DTYPES) -> str:
     """Return the name of a supported dtype in native byte order."""
+    if isinstance(dtype, np.dtype) and (known := DTYPE_NAMES.get(dtype, "")) in allowed:
+        return known
     remedy = f"use one of {', '.join(allowed)}"
     try:
         found = np.dtype(dtype)
