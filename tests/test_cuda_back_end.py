@@ -177,6 +177,17 @@ def test_reading_a_matrix_waits_for_the_stream_that_made_it(driver, gpu, read):
     assert found == pytest.approx((a @ a)[0, 0])
 
 
+def test_assembly_and_conversions_keep_the_order_of_streams(driver, gpu):
+    first, second = driver.new_stream(), driver.new_stream()
+    A = BlockMatrix.from_coo([2], [2], [0, 0], [0, 0], late_copy(gpu, np.arange(8.0), first))
+    B = A.with_blocks([0], [0], late_copy(gpu, np.ones(4), second), add=True).reblock([1, 1])
+    out = late_copy(gpu, np.zeros(3), first)
+    B.submatrix([1], [1, 0]).to_blocks(out)
+    assert gpu.download(out).tolist() == [11, 9, 0]
+    C = BlockMatrix.from_scipy(B.to_scipy().tocsr(), [2], device="cuda")
+    assert C.to_blocks(np.empty(4))[-1].tolist() == [5, 7, 9, 11]
+
+
 def test_a_dense_operand_gives_its_stream(driver, gpu):
     (A, a), stream = matrix(gpu, SIZES, SIZES), driver.new_stream()
     driver.launched.clear()

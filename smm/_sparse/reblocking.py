@@ -9,7 +9,7 @@ from smm._core.arrays import Array
 from smm._core.integers import ceil_div, starts_of
 from smm._core.limits import MAX_INDEX
 from smm._devices.device import Queue
-from smm._devices.parallel import parallel_for, team_kernel
+from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._sparse import flat
 from smm._sparse.axis import Axis, check_block_count
 from smm._sparse.counting import Tally
@@ -26,6 +26,7 @@ def reblocked(queue: Queue, values: Values, rows: Axis, columns: Axis) -> Values
     tops, new_tops = old.rows.host_starts, rows.host_starts
     firsts = old.host_indptr[np.searchsorted(tops, new_tops[:-1], "right") - 1]
     ends = old.host_indptr[np.searchsorted(tops, new_tops[1:])]
+    _foresee(queue, team_kernel("sparse/reblock", values.dtype))
     pattern = _overlapping(queue, rows, columns, firsts, ends, old.indices, old.columns.starts)
     result = Values.empty(queue, pattern, values.dtype)
     sizes: dict[str, Any] = {"down": len(old.rows), "across": len(old.columns)}
@@ -39,15 +40,16 @@ def from_csr(
 ) -> Values:  # fmt: skip
     """Return the blocks in which a checked matrix on the host stores something, none twice."""
     upload, bounds, count = queue.device.upload, indptr[rows.host_starts], len(data)
+    kernel = team_kernel("sparse/from_csr", data.dtype, wide=indices.dtype == np.int64)
+    _foresee(queue, kernel)
     stored = upload(indices)
     pattern = _overlapping(queue, rows, columns, bounds[:-1], bounds[1:], stored, None)
     is_full = pattern.elements == count
     result = (Values.empty if is_full else Values.zeros)(queue, pattern, data.dtype)
     parallel_for(
-        queue, team_kernel("sparse/from_csr", data.dtype, wide=stored.dtype == np.int64),
-        ceil_div(count, flat.PIECE), count, pattern=pattern, down=len(rows), across=len(columns),
-        data=result.data, elements=count, piece=flat.PIECE, indptr=upload(indptr), indices=stored,
-        given=upload(data),
+        queue, kernel, ceil_div(count, flat.PIECE), count, pattern=pattern, down=len(rows),
+        across=len(columns), data=result.data, elements=count, piece=flat.PIECE,
+        indptr=upload(indptr), indices=stored, given=upload(data),
     )  # fmt: skip
     return result
 
@@ -62,6 +64,12 @@ def to_csr(queue: Queue, values: Values) -> tuple[NDArray[Any], NDArray[Any], ND
     widths = np.diff(starts_of(columns.host_sizes[pattern.host_indices])[pattern.host_indptr])
     indptr = starts_of(widths.astype(index).repeat(rows.host_sizes), index)
     return queue.download(data), queue.download(indices), indptr
+
+
+def _foresee(queue: Queue, kernel: TeamKernel) -> None:
+    """Compile the kernels that follow the marking side by side with it."""
+    later = team_kernel("sparse/add_up"), kernel
+    queue.device.compile_ahead(each(queue.device.target) for each in later)
 
 
 def _overlapping(
