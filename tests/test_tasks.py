@@ -221,6 +221,18 @@ def test_rows_of_zeros_add_nothing_even_to_an_empty_c(backend, way, count):
         np.testing.assert_array_equal(get(backend, multiply(way, *arrays, beta=2)), 2 * c)
 
 
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("side", [3, 20, 40])
+def test_a_task_without_depth_adds_nothing_whatever_its_factors(backend, way, side):
+    size = side**2
+    tasks = np.array([(side, side, k, 0, 0, c) for k, c in [(0, 0), (0, size), (4, size)]])
+    weights = np.array([np.nan, np.inf, 1], np.float32)
+    for alpha in (1, np.inf):
+        a, c, table = copies(backend, [np.ones(4 * side, "f"), np.ones(2 * size, "f"), tasks])
+        multiply(way, a, a, c, table, alpha, beta=2, op_a="T", coefficients=weights)
+        np.testing.assert_array_equal(get(backend, c), np.repeat([2, 2 + 4 * alpha], size))
+
+
 def test_nothing_is_compiled_for_a_new_shape(backend, monkeypatch):
     for way in WAYS:
         check(backend, MIXED, way=way)

@@ -44,7 +44,7 @@ class Tally(NamedTuple):
 
     is_wrong: int
     covered: int
-    """The elements of c that the tasks name."""
+    """The elements of c that the tasks add to."""
     classes: list[Class]
 
 
