@@ -73,6 +73,10 @@ def test_the_cpu_is_timed_beside_numpy_and_pytorch(timer, mode, dtype):
     assert_timed(timer(f"{QUICK[mode]} --dtype {dtype}"), mode, ["numpy", *TORCH])
 
 
+def test_a_task_may_be_longer_than_a_block_of_a_stack(timer):
+    assert_timed(timer("tasks 1x65021x1 1x1x65021 --baseline none"), "tasks")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("mode", QUICK)
@@ -387,6 +391,7 @@ def test_an_interrupted_run_keeps_its_results(timer, monkeypatch):
         ("bmm --working-set 1TB", "up to 16GB"),
         ("once --baseline blas", "is not one of"),
         ("tasks sector", "not a file, a triplet or one of mixed"),
+        ("tasks 65536x65536x1", "c would have 4,294,967,296 elements"),
         ("tasks absent.npy", "cannot read absent.npy"),
         ("5x5x5 bmm", "first argument"),
         ("bmm --json same --csv same", "named twice"),

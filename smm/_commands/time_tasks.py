@@ -13,6 +13,7 @@ from smm._commands.running import Command
 from smm._commands.selection import atomic_option
 from smm._commands.timing_calls import Run, run_options
 from smm._core.errors import SmmValueError
+from smm._core.limits import MAX_INDEX
 
 
 def _task_list(name: str, seed: int) -> TaskList:
@@ -21,7 +22,7 @@ def _task_list(name: str, seed: int) -> TaskList:
     if Path(name).suffix or Path(name).exists():
         return read_tasks(Path(name))
     if name[:1].isdecimal():
-        return fused(gemm(parse_triplet(name)))
+        return fused(gemm(parse_triplet(name, MAX_INDEX)))
     raise SmmValueError(f"{name} is not a file, a triplet or one of {', '.join(GENERATED)}")
 
 

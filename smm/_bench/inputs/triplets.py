@@ -11,20 +11,22 @@ from smm._stacks.problem import Triplet
 _SEPARATOR = re.compile(r"\s*[xX\N{MULTIPLICATION SIGN},]\s*|\s+")
 
 
-def parse_triplet(text: str) -> Triplet:
+def parse_triplet(text: str, largest: int = MAX_DIMENSION) -> Triplet:
     """Return the triplet in "23x23x23", "23,23,23" or "23 23 23"."""
     sizes = _SEPARATOR.split(text.strip(), maxsplit=3)
     if len(sizes) != 3:
         raise SmmValueError(f"{shown(text)} is not a triplet; write m, n and k as in 23x23x23")
     try:
-        return triplet_from_cells(dict(zip("mnk", sizes, strict=True)))
+        return triplet_from_cells(dict(zip("mnk", sizes, strict=True)), largest=largest)
     except SmmValueError as error:
         raise SmmValueError(f"in the triplet {shown(text)}, {error}") from None
 
 
-def triplet_from_cells(cells: dict[str, str], decimal: str = ".") -> Triplet:
+def triplet_from_cells(
+    cells: dict[str, str], decimal: str = ".", largest: int = MAX_DIMENSION
+) -> Triplet:
     """Return the triplet whose sizes are written under the keys m, n and k."""
-    return Triplet(*[parse_count(name, cells[name], MAX_DIMENSION, decimal) for name in "mnk"])
+    return Triplet(*[parse_count(name, cells[name], largest, decimal) for name in "mnk"])
 
 
 def parse_groups(text: str) -> list[Triplet]:
