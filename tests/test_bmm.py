@@ -123,6 +123,10 @@ def test_a_dimension_of_zero(backend, empty):
     check(backend, np.ones((2, 2 * m, 3 * k)), np.ones((3 * k, 4 * n)))
 
 
+def test_as_many_axes_as_numpy_allows(backend):
+    check(backend, np.ones((2, *[1] * 61, 2, 3)), np.ones((3, 3, 4)))
+
+
 A = np.ones((4, 2, 2))
 
 
@@ -132,7 +136,7 @@ A = np.ones((4, 2, 2))
         (np.ones(2), {}, "axis of size 1"),
         (np.ones((3, 2)), {}, "2 columns must match b's 3 rows"),
         (np.ones((3, 2, 2)), {}, "equal, or of size 1"),
-        (np.ones((2, 8193)), {}, "n is 8193"),
+        (np.ones((2, 8193)), {}, "up to 8192 rows and columns, so use multiply_tasks"),
         (A.astype("float32"), {}, "one dtype"),
         (np.broadcast_to(1.0, (2**30, 1, 2, 2)), {}, "above the limit"),
         (A, {"beta": 1}, "no out to scale"),

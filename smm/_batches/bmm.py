@@ -13,11 +13,11 @@ from smm._core.arrays import Array, check_apart, common_dtype, look_at_numpy
 from smm._core.checks import check_factor
 from smm._core.errors import SmmValueError, host_memory
 from smm._core.libraries import in_library_of, note_written, operand
-from smm._core.limits import MAX_INDEX
+from smm._core.limits import MAX_DIMENSION, MAX_INDEX
 from smm._devices.device import Device, Launch
 from smm._devices.registry import device_for
 from smm._stacks.once import multiply_once
-from smm._stacks.problem import Triplet, make_problem, make_triplet
+from smm._stacks.problem import Triplet, make_problem
 from smm._stacks.scaling import scale
 
 _ENTRIES_AT_ONCE = 2**15
@@ -89,10 +89,15 @@ def _batch_of(a: Array, b: Array) -> _Batch:
             f"a has shape {a.shape} and b has {b.shape}; a's {k} columns must match b's {depth} "
             "rows"
         )
-    triplet, leading = make_triplet(m or 1, n or 1, k or 1), batch_shape(a.shape, b.shape)
+    if max(m, n, k) > MAX_DIMENSION:
+        raise SmmValueError(
+            f"a has shape {a.shape} and b has {b.shape}; bmm takes up to {MAX_DIMENSION} rows and "
+            "columns, so use multiply_tasks"
+        )
+    triplet, leading = Triplet(m or 1, n or 1, k or 1), batch_shape(a.shape, b.shape)
     if (count := math.prod(leading)) > MAX_INDEX:
         raise SmmValueError(f"the batch has {count:,} matrices, above the limit of {MAX_INDEX:,}")
-    check_apart(replace(a, nbytes=0), b)  # They may overlap.
+    check_apart(replace(a, nbytes=0), b)  # Only that they are on one side: they may overlap.
     if len(_batches) >= _MOST_BATCHES:
         _batches.clear()
     return _batches.setdefault(form, _Batch((*leading, m, n), triplet, {}))

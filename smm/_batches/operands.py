@@ -3,9 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from smm._core.arrays import Array, as_numpy, look_at_numpy
 from smm._core.errors import SmmValueError
@@ -81,13 +80,14 @@ def extent_of(array: Array) -> Array:
 
 
 def batch_shape(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
-    try:
-        return left[:-2] if left[:-2] == right[:-2] else np.broadcast_shapes(left[:-2], right[:-2])
-    except ValueError:
+    """Broadcast the axes before the last two. NumPy's function for that takes only 32."""
+    pairs = [*zip_longest(reversed(left[:-2]), reversed(right[:-2]), fillvalue=1)]
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
         raise SmmValueError(
             f"a has shape {left} and b has {right}; their axes before the last two must be equal, "
             "or of size 1"
-        ) from None
+        )
+    return tuple(y if x == 1 else x for x, y in reversed(pairs))
 
 
 def batch_axes(shape: Sequence[int], a: Operand, b: Operand) -> list[Axis]:
