@@ -21,15 +21,16 @@ from smm._stacks.sorting import ascending_order, ordering_sources
 _STEPS = ("survey", "sum_chunks", "gather", "cut")
 _LEAST_CHUNK = 128
 _TERM_WORDS, _SEGMENT_WORDS = 4, 6
+"""The sizes of `Term` and `Segment` in templates/grouped/segments.j2."""
 _TALLY_WORDS, _RANK_WORDS = 20, 2 * 48
-"""Those that the host reads, and those after them."""
+"""Of its `Tally`: those that the host reads, and the two counts for each rank after them."""
 _WORD = np.dtype(np.int64)
 
 Allocate = Callable[[int | tuple[int, ...], DTypeLike], Array]
 
 
 class Class(NamedTuple):
-    """The list of one class of blocks."""
+    """The counts of one class of blocks. `work_as_large` is its work if it joins the large one."""
 
     tasks: int
     work: int

@@ -50,7 +50,7 @@ def converted_coefficients(values: Any, count: int, dtype: np.dtype[Any]) -> NDA
     check_coefficients_shape(given.shape, count)
     if given.dtype.kind not in "biufc":
         raise SmmTypeError(f"coefficients has dtype {given.dtype}; pass numbers")
-    if given.dtype.kind == "c" != dtype.kind:
+    if given.dtype.kind == "c" and dtype.kind != "c":
         raise SmmTypeError(
             f"coefficients has dtype {given.dtype}, but the blocks are real; pass complex blocks"
         )

@@ -19,13 +19,16 @@ from smm._bench.trials import Contender
 from smm._core.errors import SmmValueError
 from smm._core.integers import ceil_div
 from smm._grouped.plans import multiply_tasks
+from smm._grouped.tasks import FIELDS
 
 _CHECKED_ROWS = 8
 _QUEUED_AT_ONCE = 32
 """The stopwatch holds the device back only for so long, and a driver queues only so much."""
 
 
-class BatchedContest(Contest):
+class SquareContest(Contest):
+    """A pattern times itself. Only a few block rows are checked."""
+
     def __init__(self, setting: Setting, pattern: BlockPattern, length: int) -> None:
         device, dtype, square = setting.device, setting.dtype, Square(pattern)
         self.setting, self._tasks, self._length = setting, square.tasks, length
@@ -51,7 +54,7 @@ class BatchedContest(Contest):
         table, held = device.upload(square.tasks), [*map(setting.held, self._arrays)]
         multiply = partial(multiply_tasks, *held, deterministic=False, check=False)
         self._calls = [
-            partial(multiply, setting.held(table.view(first * 6, *batch.shape)))
+            partial(multiply, setting.held(table.view(first * FIELDS, *batch.shape)))
             for first, batch in self._batches()
         ]
 
@@ -116,7 +119,7 @@ def entrant(setting: Setting, pattern: BlockPattern, length: int) -> Entrant:
         "tasks": pattern.products,
         "batches": ceil_div(pattern.products, length),
     }
-    return Entrant(pattern.name, description, partial(BatchedContest, setting, pattern, length))
+    return Entrant(pattern.name, description, partial(SquareContest, setting, pattern, length))
 
 
 MODE = Mode(
@@ -127,9 +130,9 @@ MODE = Mode(
     unit="GFlop/s",
     rivals={
         "blas": Rival(
-            BatchedContest.by_cublas,
+            SquareContest.by_cublas,
             "cuBLAS's grouped GEMM for each batch; the summation into C is left out",
         )
     },
-    device_time=BatchedContest.device_milliseconds,
+    device_time=SquareContest.device_milliseconds,
 )
