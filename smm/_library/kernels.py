@@ -112,8 +112,8 @@ def _for_gpu_stacks(element: ElementType, target: Target) -> Iterable[tuple[Stac
         source = render(
             "library/gpu_stack", f"smm_{element.letter}_general_{side}", target,
             dtype=element.dtype, summed=engine.summed, threads=_GPU_WARPS * target.warp,
-            uses=warp_primitives(engine, "atomic"), depths=ANY,
-            variant=Variant(ANY, ANY, tile, False, 0, 0, batch, steps),
+            uses=warp_primitives(engine, "atomic"),
+            variant=Variant(ANY, ANY, ANY, tile, False, 0, 0, batch, steps),
         )  # fmt: skip
         yield _gpu_row(source, element, target, side, chunk)
 
