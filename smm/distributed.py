@@ -250,6 +250,11 @@ def _matmul(
     **options: Any,
 ) -> Any:  # fmt: skip
     update = checked_update(A, B, alpha, beta, out, **options)
+    # The blocks of a transpose must travel to their rows' owners.
+    A, B = (
+        x if op == "N" else x._transpose(conjugates=op == "C")
+        for x, op in zip((A, B), update.ops, strict=True)
+    )
     left = A._left_of(B)
     old = left._values_of(out) if update.keep_pattern or update.beta != 0 else None
     multiply = partial(multiply_rows, A._ranks, B.owners)

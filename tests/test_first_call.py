@@ -64,7 +64,7 @@ def test_a_product_foresees_just_the_kernels_that_it_uses(
     with caplog.at_level(logging.DEBUG, "smm"):
         smm.matmul(A, A, eps=eps)
     assert foreseen == {each for each in used if "order_rows" not in each.name}
-    assert f"{method.replace('cpu', 'blockwise')} product on {device.name}" in caplog.text
+    assert f"{method.replace('cpu', 'rowwise')} product on {device.name}" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", DTYPES[::3])

@@ -27,6 +27,7 @@ from smm._grouped.listing import listing_sources
 from smm._grouped.problem import TaskProblem
 from smm._grouped.runs import gpu_block_kernel
 from smm._grouped.sizes import Sizes
+from smm._spgemm.factors import Factors
 from smm._spgemm.foresight import product_sources
 from smm._spgemm.tiled.kernel import tile_config, tile_kernel
 from smm._stacks.kernels.direct import Direct
@@ -142,8 +143,8 @@ def test_each_of_nvidias_compilers_takes_stacks_and_products(which):
     sources += [*helper_sources(SM_90), team_kernel("sparse/order_rows", words=8)(SM_90)]
     sources += sorting_sources(SM_90, look_at(np.zeros((1, 3), np.int64)), cuts=True)
     sources += (batch_kernel(SM_90, A.dtype, x, "Nt", 2)[1] for x in (TRIPLET, Triplet(40, 40, 9)))
-    for tiles in (None, tile_config(SM_90, A.dtype, A.pattern.columns)):
-        sources += product_sources(SM_90, A.dtype, A.pattern, A.pattern, tiles, **options)
+    for method in ("blockwise", "sorted", tile_config(SM_90, A.dtype, A.pattern.columns)):
+        sources += product_sources(SM_90, A.dtype, Factors(A.pattern, A.pattern), method, **options)
     binary = compiler.compile("\n".join(source.text for source in dict.fromkeys(sources)))
     assert not [source.name for source in sources if source.name.encode() not in binary]
 

@@ -36,6 +36,11 @@ def test_a_pattern_file_is_counted_rightly_and_its_name_stays_text(command, tmp_
     assert (tmp_path / "out.csv").read_text().splitlines()[1].startswith("'=1+1.npz,")
 
 
+def test_products_that_underflow_are_no_error(command, tmp_path):
+    np.savez(tmp_path / "faint.npz", **PATTERN | {"norms": [1e-25] * 3})
+    assert command("timer", f"{QUICK} faint.npz --dtype float32")[0] == 0
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [({"indices": [1, 0, 2]}, "is 2"), ({"indptr": [0, 3]}, "need 3"), ({"norms": [1]}, "norms")],

@@ -45,6 +45,8 @@ class ProductCheck:
     def __init__(self, a: HostBlocks, b: HostBlocks, seed: int) -> None:
         self._a, self._b, rng = a, b, np.random.default_rng(seed)
         self._rounding = _ROUNDING * float(np.finfo(a.data.dtype).eps)
+        # A term that underflows loses up to the least subnormal number, however small it is.
+        self._underflow = float(np.finfo(a.data.dtype).smallest_subnormal) * int(a.starts[-1])
         self.x = rng.uniform(0.5, 1, a.starts[-1]) * rng.choice([-1, 1], a.starts[-1])
         self._projected = a.times(b.times(self.x))
         self._scale = a.times(b.times(np.abs(self.x), magnitudes=True), magnitudes=True)
@@ -54,9 +56,8 @@ class ProductCheck:
         """Return what is wrong with a result, if anything."""
         for row in self._rows:
             errors, scale = self._row_errors(c, row)
-            if not np.all(
-                self._block_norms(errors) <= 2 * eps + self._rounding * self._block_norms(scale)
-            ):
+            allowed = 2 * eps + self._block_norms(self._rounding * scale + self._underflow)
+            if not np.all(self._block_norms(errors) <= allowed):
                 return f"max_error {np.abs(errors).max():.2g} in block row {row}"
         return self.projection_fault(c.times(self.x), eps)
 
@@ -66,7 +67,7 @@ class ProductCheck:
             np.abs(found - self._projected),
             2 * eps * self._block_norms(self.x[None]).sum(),
         )
-        if np.all(errors <= dropped + self._rounding * self._scale):
+        if np.all(errors <= dropped + self._rounding * self._scale + self._underflow * len(errors)):
             return None
         return f"max_error {errors.max():.2g} in a random projection"
 

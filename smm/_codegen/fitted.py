@@ -145,6 +145,8 @@ class Fitted:
     group_share = 0.32
     """Of the cache, for the part of A that one group of rows reads."""
     batch_products = 2**26
+    largest_rowwise = 4
+    """Up to this size of block, the CPU lists no pairs."""
     pair_terms = 1000
     """So many multiply-adds take as long as the handling of a pair of blocks."""
     walked_block_pairs, walked_row_blocks = 25, 10
@@ -164,6 +166,12 @@ class Fitted:
     deep_shapes = CtaShape(4, 4, 2, 3, 1, 16), CtaShape(4, 2, 1, 2, 2, 8)
     shallow_shapes = CtaShape(2, 2, 2, 3, 4, 8), CtaShape(2, 2, 1, 2, 4, 8)
     deepest_shallow, deepest_k_tile, stage_bytes = 12, 32, 48 * 1024
+
+    # The cost of sorting all pairs, in the steps of a team that takes a row.
+    row_steps, sorting_steps = 6, 400
+    """For each row, whatever its length; and for the launches of the sorted method."""
+    sorted_step_pairs, sorted_pair_terms = 2500, 3000
+    """The pairs that it handles in a step's time, and the multiply-adds in a pair's."""
 
     # The cost of tiles.
     least_tiled_terms, least_tiled_products = 10**9, 4 * 10**6

@@ -15,7 +15,7 @@ from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.integers import ceil_div
 from smm._devices.cpu import LongLaunch, claiming, useful_threads
-from smm._devices.device import Queue
+from smm._devices.device import Device, Queue
 
 _GPU_THREADS = 128
 _WAVES = 8
@@ -40,6 +40,11 @@ def team_kernel(template: str, dtype: Any = None, **settings: Any) -> TeamKernel
     return functools.cache(
         partial(render, template, name, dtype=dtype, threads=_GPU_THREADS, **settings)
     )
+
+
+def resident_teams(device: Device, scratch_bytes: int) -> int:
+    """Return how many teams a GPU runs at once, if each needs scratch memory."""
+    return max(1, min(device.resident_warps, _MOST_SCRATCH_BYTES // scratch_bytes))
 
 
 def parallel_for(

@@ -24,6 +24,8 @@ class BlockKernel:
     rows: Sizes
     depths: Sizes
     variants: tuple[Variant, ...]
+    op_a: str
+    op_b: str
 
     def warp_tiles(self, m: int, n: int) -> int:
         """Return how many warp tiles cover a block."""
@@ -33,13 +35,14 @@ class BlockKernel:
 
 @functools.lru_cache(maxsize=256)
 def gpu_block_kernel(
-    target: Target, dtype: np.dtype[Any], rows: Sizes, columns: tuple[Sizes, ...], depths: Sizes
-) -> tuple[BlockKernel, Source]:
+    target: Target, dtype: np.dtype[Any], rows: Sizes, columns: tuple[Sizes, ...], depths: Sizes,
+    op_a: str = "N", op_b: str = "N",
+) -> tuple[BlockKernel, Source]:  # fmt: skip
     engine = usable_engines(dtype, target)[0]
     elements = (rows.most + columns[-1].most) * depths.most
     hiding = next(each for each in target.fitted.latency_hiding if elements <= each.most_elements)
     variants = (make_variant(engine, rows, x, depths, hiding.loading_registers) for x in columns)
-    kernel = BlockKernel(hiding, rows, depths, tuple(variants))
+    kernel = BlockKernel(hiding, rows, depths, tuple(variants), op_a, op_b)
     return kernel, render(
         "grouped/runs", f"smm_grouped_runs_{dtype}_rows{rows.most}_{digest(kernel)}", target,
         dtype=dtype, summed=engine.summed, threads=hiding.warps * target.warp, kernel=kernel,

@@ -1,6 +1,7 @@
 """The public products of block matrices, at once or through a plan."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,16 @@ from smm._core.errors import SmmTypeError, SmmValueError
 from smm._devices.device import Queue
 from smm._matrix.dense import DensePlan, has_dense, matmul_dense
 from smm._matrix.matrix import BlockMatrix
-from smm._matrix.operators import M, Matrix, checked_factors, checked_pair, operation
+from smm._matrix.operators import M, Matrix, check_same, checked_pair, operation
+from smm._sparse.axis import Axis
 from smm._sparse.elementwise import add, filtered
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
+from smm._spgemm.factors import Ops
 from smm._spgemm.product import Product, multiply
+from smm._stacks.problem import check_op
+
+_SMALLEST_SINGLE = float(np.finfo(np.float32).tiny)
 
 
 @operation
@@ -25,6 +31,8 @@ def matmul(
     alpha: complex = 1,
     beta: complex = 0,
     out: Any = None,
+    op_a: str = "N",
+    op_b: str = "N",
     eps: float = 0,
     keep_pattern: bool = False,
     stream: Any = None,
@@ -35,6 +43,7 @@ def matmul(
 
     Args:
         out: Its pattern and values are replaced. It may be A or B. With beta 0 it is not read.
+        op_a, op_b: "T" takes that factor's transpose, and "C" its conjugate transpose, in place.
         eps: Small products are skipped, and small blocks dropped. Every block of the result, kept
             or dropped, stays within 2 * eps of the exact one in Frobenius norm.
         keep_pattern: Compute exactly the blocks that `out` has, and drop none of them.
@@ -42,10 +51,11 @@ def matmul(
     """
     if has_dense(A, B):
         options = alpha, beta, out, stream
-        return matmul_dense(A, B, "N", "N", *options, eps=eps, keep_pattern=keep_pattern)
-    update = checked_update(A, B, alpha, beta, out, eps, keep_pattern)
+        return matmul_dense(A, B, op_a, op_b, *options, eps=eps, keep_pattern=keep_pattern)
+    update = checked_update(A, B, alpha, beta, out, eps, keep_pattern, op_a, op_b)
     with A._queue(stream) as queue:
-        result = update.apply(queue, A._values, B._values, _values_of(out), multiply)
+        method = partial(multiply, ops=update.ops)
+        result = update.apply(queue, A._values, B._values, _values_of(out), method)
     return returned(A._with(result), out)
 
 
@@ -78,15 +88,15 @@ class MatmulPlan:
             raise SmmValueError(
                 f"A is {A.dtype} on {A.device}, but the plan is for {dtype} on {device}; plan again"
             )
-        factors = self._product.factors
-        for name, given, planned in (("A", a, factors.a), ("B", b, factors.b)):
+        product = self._product
+        for name, given, planned in zip("AB", (a, b), product.patterns, strict=True):
             if not planned.matches(given.pattern):
                 raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
-        update = checked_update(A, B, alpha, beta, out)
+        update = checked_update(A, B, alpha, beta, out, 0, False, *product.ops)
         with A._queue(stream) as queue:
             if queue.is_capturing and out is not None and not out._values.data.is_replayed:
                 _check_not_read(out, A, B, update.beta)
-            result = update.apply(queue, a, b, _values_of(out), self._product)
+            result = update.apply(queue, a, b, _values_of(out), product, product.given)
         return returned(BlockMatrix(result), out)
 
     def __reduce__(self) -> Any:
@@ -96,14 +106,30 @@ class MatmulPlan:
 
 
 @operation
-def plan_matmul(A: BlockMatrix, B: Any) -> MatmulPlan:
-    """Find the pattern and the products of A @ B once, for many products with new values."""
+def plan_matmul(
+    A: BlockMatrix, B: Any, *, op_a: str = "N", op_b: str = "N", pattern: BlockMatrix | None = None
+) -> MatmulPlan:
+    """Find the pattern and the products of A @ B once, for many products with new values.
+
+    Args:
+        op_a, op_b: As for `matmul`.
+        pattern: A matrix of any dtype, whose blocks alone are computed. Its values are not read.
+    """
     if has_dense(A, B):
-        return MatmulPlan(DensePlan(A, B, "N", "N"), (A.device, A.dtype))
-    a, b = checked_factors(A, B)
+        if pattern is not None:
+            raise SmmValueError("a product with a dense array is dense; leave pattern out")
+        return MatmulPlan(DensePlan(A, B, op_a, op_b), (A.device, A.dtype))
+    ops, axes = _checked_ops(A, B, op_a, op_b)
     _check_plannable(A)
+    given = None
+    if pattern is not None:
+        if not isinstance(pattern, BlockMatrix):
+            raise SmmTypeError(f"pattern has type {type(pattern).__name__}; pass a BlockMatrix")
+        check_same("device", "A", A.device, "pattern", pattern.device)
+        _check_axes(given := pattern._values.pattern, "pattern", ops, axes)
     with A._queue() as queue:
-        return MatmulPlan(Product(queue, a, b, keep=True), (A.device, A.dtype))
+        product = Product(queue, A._values, B._values, pattern=given, ops=ops, keep=True)
+    return MatmulPlan(product, (A.device, A.dtype))
 
 
 def _check_not_read(out: BlockMatrix, A: BlockMatrix, B: BlockMatrix, beta: complex) -> None:
@@ -126,6 +152,9 @@ class Update(NamedTuple):
     beta: complex
     eps: float
     keep_pattern: bool
+    ops: Ops
+    axes: tuple[Axis, Axis]
+    """Of the result."""
 
     def apply(
         self,
@@ -134,18 +163,15 @@ class Update(NamedTuple):
         b: Values,
         old: Values | None,
         multiply: Callable[..., Values],
+        pattern: Pattern | None = None,
     ) -> Values:
         """Return alpha A @ B + beta old, by a function with the arguments of `multiply`."""
-        alpha, beta, eps, keep_pattern = self
-        pattern = old.pattern if old and keep_pattern else None
+        alpha, beta, eps, keep_pattern, _, axes = self
+        pattern = old.pattern if old and keep_pattern else pattern
         if alpha != 0:
             result = multiply(queue, a, b, alpha, eps / abs(alpha), pattern)
         else:  # Neither A nor B is read.
-            if pattern is None:
-                none = np.empty(0, np.int32)
-                pattern = Pattern.from_host(
-                    queue.device, a.pattern.rows, b.pattern.columns, none, none
-                )
+            pattern = Pattern.empty(queue.device, *axes) if pattern is None else pattern
             result = Values.zeros(queue, pattern, a.dtype)
         if old and beta != 0:
             result = add(queue, result, beta, old)
@@ -153,20 +179,53 @@ class Update(NamedTuple):
 
 
 def checked_update(
-    A: M, B: M, alpha: Any, beta: Any, out: Any, eps: Any = 0, keep_pattern: Any = False
-) -> Update:
-    a, b = checked_factors(A, B)
-    alpha, beta = check_factor("alpha", alpha, a.dtype), check_factor("beta", beta, a.dtype)
+    A: M, B: M, alpha: Any, beta: Any, out: Any, eps: Any = 0, keep_pattern: Any = False,
+    op_a: Any = "N", op_b: Any = "N",
+) -> Update:  # fmt: skip
+    ops, axes = _checked_ops(A, B, op_a, op_b)
+    alpha, beta = _checked_scale("alpha", alpha, A.dtype), _checked_scale("beta", beta, A.dtype)
     if out is not None:
-        _, old = checked_pair(A, out, ("A", "out"))
-        old.pattern.rows.check_matches(a.pattern.rows, "out.row_sizes", "A.row_sizes")
-        old.pattern.columns.check_matches(b.pattern.columns, "out.col_sizes", "B.col_sizes")
+        _check_axes(checked_pair(A, out, ("A", "out"))[1].pattern, "out", ops, axes)
     elif beta != 0:
         raise SmmValueError(f"beta is {beta}, but there is no out to scale; pass out")
-    update = Update(alpha, beta, check_eps(eps), check_switch("keep_pattern", keep_pattern))
+    is_kept = check_switch("keep_pattern", keep_pattern)
+    update = Update(alpha, beta, check_eps(eps), is_kept, ops, axes)
     if update.keep_pattern and out is None:
         raise SmmValueError("keep_pattern needs out, whose pattern it keeps")
     return update
+
+
+def _checked_ops(A: Any, B: Any, op_a: Any, op_b: Any) -> tuple[Ops, tuple[Axis, Axis]]:
+    """Check two factors, and return their ops and the axes of their product."""
+    a, b = checked_pair(A, B)
+    ops = Ops(check_op("op_a", op_a), check_op("op_b", op_b))
+    if "C" in ops and a.dtype.kind != "c":
+        ops = Ops(*(op.replace("C", "T") for op in ops))
+    rows, inner = (a.pattern.rows, a.pattern.columns)[:: 1 if op_a == "N" else -1]
+    depths, columns = (b.pattern.rows, b.pattern.columns)[:: 1 if op_b == "N" else -1]
+    inner.check_matches(depths, _sizes_of("A", op_a, 1), _sizes_of("B", op_b, 0))
+    return ops, (rows, columns)
+
+
+def _check_axes(pattern: Pattern, name: str, ops: Ops, axes: tuple[Axis, Axis]) -> None:
+    pattern.rows.check_matches(axes[0], f"{name}.row_sizes", _sizes_of("A", ops.op_a, 0))
+    pattern.columns.check_matches(axes[1], f"{name}.col_sizes", _sizes_of("B", ops.op_b, 1))
+
+
+def _sizes_of(name: str, op: str, axis: int) -> str:
+    """Return the attribute that has an axis of a factor with its op."""
+    return f"{name}.{'row' if (op == 'N') == (axis == 0) else 'col'}_sizes"
+
+
+def _checked_scale(name: str, value: Any, dtype: np.dtype[Any]) -> complex:
+    """Kernels round it to the dtype, which must not take its digits."""
+    number = check_factor(name, value, dtype)
+    if dtype.char in "fF" and 0 < abs(number) < _SMALLEST_SINGLE:
+        raise SmmValueError(
+            f"{name} is {value}, below the range of {dtype}; scale in steps, or use double "
+            "precision"
+        )
+    return number
 
 
 def _values_of(out: Matrix | None) -> Values | None:

@@ -9,8 +9,10 @@ from smm._core.checks import as_integers, check_range, check_stack_form
 from smm._core.errors import SmmValueError
 from smm._core.integers import starts_of
 from smm._core.limits import MAX_DIMENSION, MAX_INDEX
+from smm._core.memo import remembered
 from smm._devices.device import Device
 from smm._devices.registry import on_host
+from smm._grouped.sizes import Sizes, size_classes
 
 
 class Axis:
@@ -27,6 +29,10 @@ class Axis:
 
     def __len__(self) -> int:
         return len(self.host_sizes)
+
+    @remembered
+    def classes(self) -> tuple[Sizes, ...]:
+        return size_classes(self.distinct)
 
     @property
     def mean_size(self) -> float:
@@ -80,6 +86,6 @@ def checked_indices(name: str, values: Any, axis: Axis, lines: str) -> NDArray[n
 def check_block_count(count: int) -> None:
     if count > MAX_INDEX:
         raise SmmValueError(
-            f"the matrix would have {count:,} blocks, above the limit of {MAX_INDEX:,}; use larger "
-            "blocks, or a larger eps"
+            f"the matrix would have at least {count:,} blocks, above the limit of {MAX_INDEX:,}; "
+            "use larger blocks, or a larger eps"
         )

@@ -44,6 +44,11 @@ class Pattern:
         pattern = cls(device, rows, columns, int(offsets[-1]), *arrays)
         return pattern.knowing(host_indptr=indptr, host_indices=indices)
 
+    @classmethod
+    def empty(cls, device: Device, rows: Axis, columns: Axis) -> Self:
+        none = np.empty(0, np.int32)
+        return cls.from_host(device, rows, columns, none, none)
+
     def knowing(self, **properties: Any) -> Self:
         """Fill in some of the remembered properties, which spares a wait for the device."""
         vars(self).update(properties)

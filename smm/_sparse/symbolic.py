@@ -14,6 +14,7 @@ from smm._sparse.counting import Tally, add_up
 from smm._sparse.ordering import inherit_orders
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
+from smm._stacks.sorting import table_steps
 
 _LEAST_MASK_WORDS = 2**20
 _HEADER_WORDS, _GROUP_WORDS = 4, 33
@@ -101,6 +102,25 @@ def filtered_pattern(queue: Queue, values: Values, eps: float) -> Pattern:
     return kept
 
 
+def pattern_of_keys(queue: Queue, rows: Axis, columns: Axis, keys: Array, order: Array) -> Pattern:
+    """Return the blocks with the keys `row * len(columns) + column`, given their `ascending_order`.
+
+    It is for GPUs. Keys may repeat, and those beyond the last row are left out.
+    """
+    (count,) = keys.shape
+    block_rows, indices = (queue.scratch(count, np.int32) for _ in range(2))
+    indptr, marks = queue.scratch(len(rows) + 1, np.int64), queue.scratch(count, np.float64)
+    # Its blocks have no elements, and so no offsets, until they are chosen.
+    offered = Pattern(queue.device, rows, columns, 0, indptr, block_rows, indices, indptr)
+    parallel_for(
+        queue, team_kernel("sparse/selection/offer_keys", chunk=_CHUNK),
+        max(count, len(rows)) // _CHUNK + 1, count, keys=keys, order=order,
+        order_step=table_steps(order)[0], count=count, down=len(rows), across=len(columns),
+        indptr=indptr, block_rows=block_rows, indices=indices, marks=marks,
+    )  # fmt: skip
+    return _selection(queue, offered, None, marks, 1)
+
+
 def _selection(
     queue: Queue, offered: Pattern, base: Pattern | None, norms: Array | None, eps: float
 ) -> Pattern:
@@ -126,7 +146,7 @@ def _selection(
     filled, longest, blocks, elements = tally.read(summary)
     if base and not blocks:
         return base
-    if not base and blocks == len(offered):
+    if not base and (blocks, elements) == (len(offered), offered.elements):
         return offered
     base_blocks, base_elements = (len(base), base.elements) if base else (0, 0)
     sizes = filled, longest, blocks + base_blocks, elements + base_elements

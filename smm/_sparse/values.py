@@ -35,7 +35,7 @@ class Values:
         return self.data.dtype
 
     def for_each_block(
-        self, queue: Queue, template: str, settings: dict[str, bool] | None = None, **given: Any
+        self, queue: Queue, template: str, settings: dict[str, Any] | None = None, **given: Any
     ) -> None:
         """Start a kernel on templates/sparse/each_block.j2, given its further arguments."""
         pattern, kernel = self.pattern, team_kernel(template, self.dtype, **settings or {})

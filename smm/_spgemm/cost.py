@@ -6,6 +6,7 @@ The costs of tiles are the elements that are fetched for one multiply-add.
 import math
 from typing import NamedTuple
 
+from smm._devices.parallel import resident_teams
 from smm._grouped.warp_tiles import largest_warp_tile
 from smm._sparse.ordering import COLUMNS, ROWS, has_order
 from smm._sparse.pattern import Pattern
@@ -15,6 +16,7 @@ from smm._spgemm.tiled.kernel import TileConfig
 _LEAST_ROW_ELEMENTS = 4
 """On average. It also keeps a factor's rows below 2^30, so that kernels count them in an int."""
 _LEAST_ORDERED_BYTES = 2 * 2**20
+_MOST_ROWWISE_SHAPES = 27
 
 
 class Packing(NamedTuple):
@@ -51,6 +53,38 @@ def order_pays(factors: Factors, axis: int = ROWS) -> bool:
     work = factors.rough_products + _terms(factors) / fitted.pair_terms
     walk = len(factor) + fitted.walked_row_blocks * len(lines)
     return work > fitted.walked_block_pairs * walk or has_order(factor, axis)
+
+
+def are_tiny(factors: Factors) -> bool:
+    """Tell whether the CPU should go row by row.
+
+    Only the sizes count, so that a rank's rows get the bits that the whole product would.
+    """
+    a, b = factors.a, factors.b
+    sizes = a.rows.distinct, a.columns.distinct, b.columns.distinct
+    return (
+        a.device.is_host
+        and max(each[-1] for each in sizes) <= a.device.target.fitted.largest_rowwise
+        and math.prod(map(len, sizes)) <= _MOST_ROWWISE_SHAPES
+    )
+
+
+def sorting_pays(factors: Factors, given: Pattern | None) -> bool:
+    """Tell whether a GPU's teams, which take a row each, would need too many steps in turn.
+
+    That is so for a long row, and for very many short ones, whose masks leave room for few teams.
+    """
+    a, b, device = factors.a, factors.b, factors.a.device
+    if device.is_host:
+        return False
+    fitted, warp = device.target.fitted, device.target.warp
+    steps = math.ceil(len(b) / b.filled_rows / warp)
+    longest = a.longest_row * (steps + a.columns.mean_size / warp) + b.longest_row / warp
+    teams = resident_teams(device, len(b.columns) // 4 + 1)
+    in_turn = max(longest, (len(a) * steps + fitted.row_steps * len(a.rows)) / teams)
+    share = 1 if given is None else _share(factors, given.elements)
+    work = factors.rough_products + _terms(factors) / fitted.sorted_pair_terms
+    return in_turn > fitted.sorting_steps + share * work / fitted.sorted_step_pairs
 
 
 def tiles_may_pay(factors: Factors, config: TileConfig, given: Pattern | None, keep: bool) -> bool:

@@ -2,20 +2,41 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from smm._core.arrays import Array
+from smm._core.errors import SmmValueError
 from smm._core.integers import ceil_div
+from smm._core.limits import MAX_FACTOR_ELEMENTS, MAX_INDEX
+from smm._devices.device import Queue
 from smm._devices.parallel import team_kernel
-from smm._sparse.axis import Axis
+from smm._sparse.axis import Axis, check_block_count
 from smm._sparse.counting import Tally
 from smm._sparse.pattern import Pattern
 from smm._sparse.symbolic import Marker, Search
+from smm._sparse.transposition import norms_in_view, transposed_view
+from smm._sparse.values import Values
+
+
+class Ops(NamedTuple):
+    """For each factor "N", "T", or only for complex numbers "C"."""
+
+    op_a: str = "N"
+    op_b: str = "N"
+
+
+NO_OPS = Ops()
 
 
 class Factors(NamedTuple):
-    """Their patterns and, with a filter, their blocks' norms. See templates/spgemm/factors.j2."""
+    """Their patterns and, with a filter, their blocks' norms. See templates/spgemm/factors.j2.
+
+    A factor with an op other than "N" is a `transposed_view`.
+    """
 
     a: Pattern
     b: Pattern
+    ops: Ops = NO_OPS
     a_norms: Array | None = None
     b_norms: Array | None = None
     threshold: float = 0.0
@@ -28,6 +49,39 @@ class Factors(NamedTuple):
     @property
     def rough_products(self) -> int:
         return len(self.a) * ceil_div(len(self.b), self.b.filled_rows)
+
+
+def factors_of(queue: Queue, a: Values, b: Values, ops: Ops) -> Factors:
+    """Return them without a filter."""
+    for name, factor in ("A", a.pattern), ("B", b.pattern):
+        if factor.elements > MAX_FACTOR_ELEMENTS:
+            raise SmmValueError(
+                f"{name} stores {factor.elements:,} elements, above the limit of "
+                f"{MAX_FACTOR_ELEMENTS:,} for a product; filter it, or split it"
+            )
+    left = a.pattern if ops.op_a == "N" else transposed_view(queue, a.pattern)
+    right = b.pattern if ops.op_b == "N" else transposed_view(queue, b.pattern)
+    return Factors(left, right, ops)
+
+
+def with_filter(queue: Queue, factors: Factors, a: Values, b: Values, threshold: float) -> Factors:
+    norms = (
+        x.norms(queue) if view is x.pattern else norms_in_view(queue, x, view)
+        for x, view in ((a, factors.a), (b, factors.b))
+    )
+    return factors._replace(a_norms=next(norms), b_norms=next(norms), threshold=threshold)
+
+
+def check_size(factors: Factors) -> None:
+    """Refuse a product that is sure to have too many blocks, before any search for them.
+
+    A row has at least as many as the longest row of B that it meets.
+    """
+    a, b = factors.a, factors.b
+    if a and a.filled_rows * b.longest_row > MAX_INDEX:
+        met = np.diff(b.host_indptr)[a.host_indices]
+        firsts = a.host_indptr[:-1][np.diff(a.host_indptr) > 0]
+        check_block_count(int(np.maximum.reduceat(met, firsts).sum()))
 
 
 def search_product(

@@ -3,6 +3,7 @@
 The steps load their own kernels. A mistake here therefore costs time, and nothing else.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,42 +12,51 @@ import numpy as np
 from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._devices.parallel import TeamKernel, team_kernel
-from smm._sparse.pattern import Pattern
 from smm._sparse.symbolic import selection_kernels
 from smm._spgemm.blockwise.kernels import block_sources
 from smm._spgemm.blockwise.tasks import MOST_GROUP_ROWS
+from smm._spgemm.factors import Factors, Ops
+from smm._spgemm.rowwise import rowwise_kernel
+from smm._spgemm.sorted import sorted_kernel
 from smm._spgemm.tiled.kernel import TileConfig, tile_kernel
 
 
 def product_sources(
-    target: Target,
-    dtype: np.dtype[Any],
-    a: Pattern,
-    b: Pattern,
-    tiles: TileConfig | None,
-    *,
-    is_filtered: bool,
+    target: Target, dtype: np.dtype[Any], factors: Factors, method: str | TileConfig, *,
+    is_filtered: bool, finds_pattern: bool,
+) -> Iterator[Source]:  # fmt: skip
+    """Yield the slow kernels first. A method goes by its name, or the tiled one by its settings."""
+    if isinstance(method, TileConfig):
+        yield tile_kernel(method)
+    elif method == "blockwise":
+        yield from block_sources(target, dtype, factors)
+    elif method == "rowwise":
+        yield rowwise_kernel(factors, dtype, is_filtered)(target)
+    yield from _helpers(target, dtype, method, factors.ops, is_filtered, finds_pattern)
+
+
+@functools.cache
+def _helpers(
+    target: Target, dtype: np.dtype[Any], method: str | TileConfig, ops: Ops, is_filtered: bool,
     finds_pattern: bool,
-) -> Iterator[Source]:
-    """Yield the slow kernels first, and then the others in the order of their use."""
-    if not (a and b):
-        return
+) -> list[Source]:  # fmt: skip
     kernels = [team_kernel("sparse/norms", dtype)] * is_filtered
-    if finds_pattern:
+    if method == "sorted":
+        steps = "count_pairs", *["key_pairs"] * finds_pattern, "write_tasks"
+        kernels += (sorted_kernel(step, is_filtered) for step in steps)
+    elif finds_pattern:
         kernels.append(team_kernel("spgemm/mark_products", filtered=is_filtered))
-    kernels.append(team_kernel("sparse/add_up"))
-    if tiles:
-        yield tile_kernel(tiles)
-        if finds_pattern and not is_filtered:
-            kernels.append(team_kernel("spgemm/mark_products", filtered=False, k_tile=tiles.k_tile))
-        kernels += _tiled(dtype, tiles, is_filtered)
-    else:
-        yield from block_sources(target, dtype, a.rows, a.columns, b.columns)
+    if finds_pattern or method != "rowwise":
+        kernels.append(team_kernel("sparse/add_up"))
+    if isinstance(method, TileConfig):
+        kernels += _tiled(dtype, method, ops, is_filtered, finds_pattern)
+    elif method == "blockwise":
         kernels += _blockwise(is_filtered, finds_pattern)
-    if is_filtered and finds_pattern:  # Small blocks of the result are then dropped.
-        kernels += *selection_kernels(), team_kernel("sparse/combine", dtype)
-    for kernel in kernels:
-        yield kernel(target)
+    if finds_pattern and (is_filtered or method == "sorted"):
+        kernels += selection_kernels()
+    if finds_pattern and is_filtered:  # Small blocks of the result are then dropped.
+        kernels.append(team_kernel("sparse/combine", dtype))
+    return [kernel(target) for kernel in kernels]
 
 
 def _blockwise(is_filtered: bool, finds_pattern: bool) -> Iterator[TeamKernel]:
@@ -57,12 +67,16 @@ def _blockwise(is_filtered: bool, finds_pattern: bool) -> Iterator[TeamKernel]:
     )
 
 
-def _tiled(dtype: np.dtype[Any], config: TileConfig, is_filtered: bool) -> Iterator[TeamKernel]:
+def _tiled(
+    dtype: np.dtype[Any], config: TileConfig, ops: Ops, is_filtered: bool, finds_pattern: bool
+) -> Iterator[TeamKernel]:
     yield team_kernel("spgemm/tiled/mark_tiles")
-    for side in (config.a, config.b):
+    for side, op in zip((config.a, config.b), ops, strict=True):
         for step in ("survey_panels", "find_sources", *["weigh_panels"] * is_filtered):
             yield team_kernel(f"spgemm/tiled/{step}", side=side)
-        yield team_kernel("spgemm/tiled/pack_panels", dtype, side=side, k_tile=config.k_tile)
+        yield team_kernel("spgemm/tiled/pack_panels", dtype, side=side, op=op, k_tile=config.k_tile)
+    if finds_pattern and not is_filtered:
+        yield team_kernel("spgemm/mark_products", filtered=False, k_tile=config.k_tile)
     for step in ("count_k_tiles", "list_k_tiles"):
         yield team_kernel(f"spgemm/tiled/{step}", filtered=is_filtered, k_tile=config.k_tile)
-    yield team_kernel("spgemm/tiled/mend", dtype)
+    yield team_kernel("spgemm/tiled/mend", dtype, **ops._asdict())

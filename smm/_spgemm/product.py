@@ -1,11 +1,11 @@
 """The one way to a sparse product. It chooses the method."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from smm._core.errors import SmmValueError
-from smm._core.limits import MAX_FACTOR_ELEMENTS, MAX_INDEX
+from smm._core.limits import MAX_INDEX
 from smm._core.log import logger
 from smm._devices.device import Queue
 from smm._sparse.counting import Tally
@@ -15,12 +15,31 @@ from smm._sparse.symbolic import Search
 from smm._sparse.values import Values
 from smm._spgemm import cost
 from smm._spgemm.blockwise.product import BlockwiseProduct
-from smm._spgemm.factors import Factors, search_product
+from smm._spgemm.factors import (
+    NO_OPS,
+    Factors,
+    Ops,
+    check_size,
+    factors_of,
+    search_product,
+    with_filter,
+)
 from smm._spgemm.foresight import product_sources
+from smm._spgemm.rowwise import RowwiseProduct
+from smm._spgemm.sorted import SortedProduct
 from smm._spgemm.tiled.axis import search_tiles
 from smm._spgemm.tiled.kernel import TileConfig, tile_config
 from smm._spgemm.tiled.product import TiledProduct, search_grid
 from smm._spgemm.tiled.survey import survey
+
+
+class Method(Protocol):
+    """A product's symbolic phase, as one method needs it. A call starts the numeric one."""
+
+    name: str
+    result: Pattern
+
+    def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values: ...
 
 
 class Product:
@@ -37,6 +56,7 @@ class Product:
         threshold: float = 0.0,
         pattern: Pattern | None = None,
         *,
+        ops: Ops = NO_OPS,
         keep: bool = False,
     ) -> None:
         if queue.is_capturing:  # Before any cache is filled with work that has not run.
@@ -44,30 +64,11 @@ class Product:
                 "a product must wait for its pattern, which the capture of a CUDA graph forbids; "
                 "make a plan beforehand"
             )
-        for name, factor in ("A", a.pattern), ("B", b.pattern):
-            if factor.elements > MAX_FACTOR_ELEMENTS:
-                raise SmmValueError(
-                    f"{name} stores {factor.elements:,} elements, above the limit of "
-                    f"{MAX_FACTOR_ELEMENTS:,} for a product; filter it, or split it"
-                )
-        tiles = _likely_tiles(Factors(a.pattern, b.pattern), a.dtype, pattern, keep)
-        queue.device.compile_ahead(
-            product_sources(
-                queue.device.target, a.dtype, a.pattern, b.pattern, tiles,
-                is_filtered=threshold > 0, finds_pattern=pattern is None,
-            )
-        )  # fmt: skip
-        norms = (a.norms(queue), b.norms(queue), threshold) if threshold > 0 else ()
-        self.factors = factors = Factors(a.pattern, b.pattern, *norms)
-        tally = Tally(queue)
-        outline = search_product(tally, factors) if pattern is None else pattern
-        tiled = _in_tiles(tally, factors, outline, tiles, keep) if tiles else None
-        self.method = tiled or BlockwiseProduct(tally, factors, outline, a.dtype, keep)
-        result = self.method.result
-        inherit_orders(result, a.pattern, b.pattern)
+        self.patterns, self.ops, self.given = (a.pattern, b.pattern), ops, pattern
+        self.method = method = _method(queue, a, b, threshold, pattern, ops, keep)
         logger.debug(
-            "%s product on %s: %d blocks times %d give %d", self.method.name, queue.device.name,
-            len(a.pattern), len(b.pattern), len(result),
+            "%s product on %s: %d blocks times %d give %d", method.name, queue.device.name,
+            len(a.pattern), len(b.pattern), len(method.result),
         )  # fmt: skip
 
     def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex, *_: Any) -> Values:
@@ -82,18 +83,71 @@ def multiply(
     alpha: complex = 1,
     threshold: float = 0.0,
     pattern: Pattern | None = None,
+    *,
+    ops: Ops = NO_OPS,
 ) -> Values:
     """Return alpha A @ B, by both phases."""
-    return Product(queue, a, b, threshold, pattern)(queue, a, b, alpha)
+    return Product(queue, a, b, threshold, pattern, ops=ops)(queue, a, b, alpha)
+
+
+class _Nothing:
+    """The method for a product without pairs."""
+
+    name = "empty"
+
+    def __init__(self, factors: Factors, given: Pattern | None) -> None:
+        a, b = factors.a, factors.b
+        self.result = Pattern.empty(a.device, a.rows, b.columns) if given is None else given
+
+    def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
+        return Values.zeros(queue, self.result, a.dtype)
+
+
+def _method(
+    queue: Queue, a: Values, b: Values, threshold: float, given: Pattern | None, ops: Ops,
+    keep: bool,
+) -> Method:  # fmt: skip
+    factors, dtype, device = factors_of(queue, a, b, ops), a.dtype, queue.device
+    if not (factors.a and factors.b and (given is None or given)):
+        return _Nothing(factors, given)
+    if given is None and threshold == 0:
+        check_size(factors)
+    is_sorted, is_tiny = cost.sorting_pays(factors, given), cost.are_tiny(factors)
+    tiles = None if is_sorted else _likely_tiles(factors, dtype, given, keep)
+    likely = "sorted" if is_sorted else "rowwise" if is_tiny else tiles or "blockwise"
+    device.compile_ahead(
+        product_sources(
+            device.target, dtype, factors, likely, is_filtered=threshold > 0,
+            finds_pattern=given is None,
+        )
+    )  # fmt: skip
+    if threshold > 0:
+        factors = with_filter(queue, factors, a, b, threshold)
+
+    tally = Tally(queue)
+    method: Method | None
+    if is_sorted:
+        method = SortedProduct(tally, factors, given, dtype, keep)
+    else:
+        outline = search_product(tally, factors) if given is None else given
+        if is_tiny:
+            method = RowwiseProduct(queue, factors, _finished(outline), dtype)
+        else:
+            method = _in_tiles(tally, factors, outline, tiles, keep) if tiles else None
+            method = method or BlockwiseProduct(tally, factors, outline, dtype, keep)
+    inherit_orders(method.result, factors.a, factors.b)
+    return method
+
+
+def _finished(outline: Search | Pattern) -> Pattern:
+    return outline.finish() if isinstance(outline, Search) else outline
 
 
 def _likely_tiles(
     factors: Factors, dtype: np.dtype[Any], given: Pattern | None, keep: bool
 ) -> TileConfig | None:
     """Return the tiled method's settings, if the device has it and it may pay."""
-    a, b = factors.a, factors.b
-    has_blocks = a and b and (given is None or given)
-    config = tile_config(a.device.target, dtype, a.columns) if has_blocks else None
+    config = tile_config(factors.a.device.target, dtype, factors.a.columns)
     return config if config and cost.tiles_may_pay(factors, config, given, keep) else None
 
 
@@ -108,7 +162,7 @@ def _in_tiles(
         return None
     if is_whole := isinstance(outline, Search) and not factors.is_filtered:
         tiles = search_grid(tally, tiling)
-    result = outline.finish() if isinstance(outline, Search) else outline
+    result = _finished(outline)
     if not is_whole:
         tiles = search_tiles(tally, result, left.axis, right.axis)
     grid = tiles.finish()

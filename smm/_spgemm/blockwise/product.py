@@ -1,12 +1,15 @@
 """The blockwise method: each block of the result has one owner, which sums and stores once."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from smm._core.integers import ceil_div
+from smm._core.threads import thread_count
 from smm._devices.device import Queue
 from smm._devices.parallel import parallel_for
+from smm._grouped.cpu_kernel import packing_pays
 from smm._sparse.counting import Tally
 from smm._sparse.pattern import Pattern
 from smm._sparse.symbolic import Search
@@ -15,7 +18,7 @@ from smm._spgemm.blockwise.kernels import block_sources, cpu_kernel, gpu_block_k
 from smm._spgemm.blockwise.tasks import TaskBatch, TaskList
 from smm._spgemm.factors import Factors
 
-_WAVES = 4
+_WAVES = _SHARES_PER_THREAD = 4
 
 
 class BlockwiseProduct:
@@ -27,16 +30,12 @@ class BlockwiseProduct:
         self, tally: Tally, factors: Factors, outline: Search | Pattern, dtype: np.dtype[Any],
         keep: bool,
     ) -> None:  # fmt: skip
-        self._inner, device = factors.a.columns, tally.queue.device
+        self._factors, device = factors, tally.queue.device
         self._tasks = TaskList(tally, factors, outline, dtype.itemsize, keep)
-        self.result = result = self._tasks.result
-        if self._tasks.length:
-            axes = result.rows, self._inner, result.columns
-            if keep:  # Its calls may be captured.
-                for source in block_sources(device.target, dtype, *axes):
-                    device.load(source)
-            if not device.is_host:
-                self._kernels = gpu_block_kernels(device.target, dtype, *axes)
+        self.result = self._tasks.result
+        if keep and self._tasks.length:  # A plan's first call compiles nothing.
+            for source in block_sources(device.target, dtype, factors):
+                device.load(source)
 
     def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
         if not self._tasks.length:
@@ -52,19 +51,26 @@ class BlockwiseProduct:
         return c
 
     def _start_on_cpu(self, queue: Queue, batch: TaskBatch, **given: Any) -> None:
-        depth, result = self._inner.distinct[-1], self.result
-        work = batch.pairs.shape[0] * depth * result.elements // len(result) // 8
-        dtype = given["c"].dtype
-        arithmetic, source = cpu_kernel(queue.device.target, dtype, result.rows, result.columns)
+        result, inner, count = self.result, self._factors.a.columns, batch.tasks.shape[0]
+        work = int(batch.pairs.shape[0] * inner.mean_size * result.elements) // len(result) // 8
+        largest, parts = (result.rows.distinct[-1], result.columns.distinct[-1]), 1
+        if packing_pays(*largest):  # The largest block may have much of the work.
+            work = max(work, math.prod(largest) * inner.distinct[-1] // 8)
+            if (threads := thread_count()) > 1:
+                share = min(math.prod(largest) / result.elements, 1)
+                parts = math.ceil(share * _SHARES_PER_THREAD * threads)
+        arithmetic, source = cpu_kernel(queue.device.target, given["c"].dtype, self._factors)
         parallel_for(
-            queue, lambda _: source, batch.tasks.shape[0], work, task_list=batch.tasks,
-            scratch_bytes=arithmetic.workspace_bytes, depth=depth, **given,
+            queue, lambda _: source, count * parts, work, task_list=batch.tasks, task_count=count,
+            parts=parts, scratch_bytes=arithmetic.workspace_bytes, depth=inner.distinct[-1],
+            **given,
         )  # fmt: skip
 
     def _start(self, queue: Queue, batch: TaskBatch, **given: Any) -> None:
         warps = _WAVES * queue.device.resident_warps
+        kernels = gpu_block_kernels(queue.device.target, given["c"].dtype, self._factors)
         for rows, tallest, tasks in batch.shares:
-            (kernel, source), count = self._kernels[rows], tasks.shape[0]
+            (kernel, source), count = kernels[rows], tasks.shape[0]
             # Few large blocks are shared by several warps; among many, one warp takes a whole one.
             warp_tiles = kernel.warp_tiles(tallest, self.result.columns.distinct[-1])
             parts = min(warp_tiles, ceil_div(warps, count))

@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from smm._devices.device import Device
-from smm._grouped.sizes import size_classes
 from smm._sparse.axis import Axis
 from smm._sparse.ordering import Order
 
@@ -19,7 +18,7 @@ class Turns:
     """The CPU has one kernel for all classes, and so does not keep them apart."""
 
     def __init__(self, device: Device, axis: Axis, locality: Order | None) -> None:
-        self.locality, self.classes = locality, size_classes(axis.distinct)
+        self.locality, self.classes = locality, axis.classes
         self.tallest = [max(x for x in axis.distinct if x <= each.most) for each in self.classes]
         order, edges = locality, np.array([0, len(axis)])
         if len(self.classes) > 1 and not device.is_host:

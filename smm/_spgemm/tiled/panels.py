@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from smm._core.arrays import Array
+from smm._core.integers import ceil_div
 from smm._devices.device import Queue
 from smm._devices.parallel import parallel_for, team_kernel
 from smm._sparse.counting import Tally, add_up
@@ -18,6 +19,8 @@ from smm._sparse.values import Values
 from smm._spgemm.cost import Packing
 from smm._spgemm.tiled.axis import TiledAxis
 from smm._spgemm.tiled.kernel import Side
+
+MOST_STRETCHES_A_PANEL = 16
 
 
 class Panels:
@@ -38,6 +41,9 @@ class Panels:
         """A block for each panel."""
         self.headers = queue.empty(len(grid), np.int64)
         self.line_starts = queue.empty(rows + 1, np.int64)
+        self.row_count, stretches = rows, rows * ceil_div(len(grid.columns), 32)
+        has_table = side.operand == "b" and stretches <= MOST_STRETCHES_A_PANEL * len(grid)
+        self.stretches = queue.zeros(stretches, np.int64) if has_table else None
         self._sources: Array | None = None
         self._summary, row_lines = tally.take(3), queue.scratch((1, rows), np.int64)
         self._run(queue, "survey_panels", factor, rows, row_lines=row_lines)
@@ -69,15 +75,18 @@ class Panels:
             self._run(queue, "find_sources", factor, count, sources=sources, pitch=pitch)
             self._sources = sources
 
-    def pack(self, queue: Queue, values: Values, k_tile: int, is_not_finite: Array) -> Array:
+    def pack(
+        self, queue: Queue, values: Values, op: str, k_tile: int, is_not_finite: Array
+    ) -> Array:
         """Return the lines, in double precision. Set a flag on the device for an inf or a NaN."""
         count, pitch = len(self.grid), self.axis.spans.distinct[-1]
         packed = queue.empty(self.packing.elements, np.promote_types(values.dtype, np.float64))
+        kernel = team_kernel(
+            "spgemm/tiled/pack_panels", values.dtype, side=self._side, op=op, k_tile=k_tile
+        )
         parallel_for(
-            queue,
-            team_kernel("spgemm/tiled/pack_panels", values.dtype, side=self._side, k_tile=k_tile),
-            count, count, panels=self, sources=self._sources, pitch=pitch, data=values.data,
-            packed=packed, is_not_finite=is_not_finite,
+            queue, kernel, count, count, panels=self, sources=self._sources, pitch=pitch,
+            data=values.data, packed=packed, is_not_finite=is_not_finite,
         )  # fmt: skip
         return packed
 

@@ -93,9 +93,9 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         except IndexError:
             words = queue.zeros(2, np.uint32)
         next_tile, is_not_finite = words.view(0, 1), words.view(1, 1)
-        config = self._config
-        packed_a = self._a.pack(queue, a, config.k_tile, is_not_finite)
-        packed_b = self._b.pack(queue, b, config.k_tile, is_not_finite)
+        config, factors = self._config, self._factors
+        packed_a = self._a.pack(queue, a, factors.ops.op_a, config.k_tile, is_not_finite)
+        packed_b = self._b.pack(queue, b, factors.ops.op_b, config.k_tile, is_not_finite)
         c = Values.empty(queue, self.result, a.dtype)
         for batch in self.batches(queue):
             (count,) = batch["tiles"].shape
@@ -114,8 +114,9 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
             )
             del batch
         c.for_each_block(
-            queue, "spgemm/tiled/mend", a=a.pattern, b=b.pattern, a_data=a.data, b_data=b.data,
-            alpha=alpha, is_not_finite=is_not_finite, most_teams=queue.device.resident_warps // 4,
+            queue, "spgemm/tiled/mend", factors.ops._asdict(), a=factors.a, b=factors.b,
+            a_data=a.data, b_data=b.data, alpha=alpha, is_not_finite=is_not_finite,
+            most_teams=queue.device.resident_warps // 4,
         )  # fmt: skip
         if not queue.is_capturing:
             queue.clear(words)
