@@ -145,7 +145,7 @@ class Fitted:
     group_share = 0.32
     """Of the cache, for the part of A that one group of rows reads."""
     batch_products = 2**26
-    largest_rowwise = 4
+    largest_rowwise = 8
     """Up to this size of block, the CPU lists no pairs."""
     pair_terms = 1000
     """So many multiply-adds take as long as the handling of a pair of blocks."""

@@ -78,6 +78,7 @@ class Record:
             self.fields[name] = offset, kind
             self.size, self.alignment = offset + kind.size, max(self.alignment, kind.alignment)
         self.writers: list[Writer] = [(x, at, kind.write) for x, (at, kind) in self.fields.items()]
+        self._form = str([(name, offset) for name, offset, _ in self.writers])
 
     @remembered
     def pack(self) -> Callable[[Mapping[str, Any]], bytearray]:
@@ -85,10 +86,17 @@ class Record:
         return _packer(self)
 
     def write(self, packed: bytearray, offset: int, value: object) -> None:
-        """None leaves zeros."""
-        if value is not None:
-            for name, start, write in self.writers:
-                write(packed, offset + start, getattr(value, name))
+        """None leaves zeros. An object that never changes may keep its bytes in `packings`."""
+        if value is None:
+            return
+        packings = getattr(value, "packings", None)
+        if packings and (known := packings.get(self._form)):
+            packed[offset : offset + len(known)] = known
+            return
+        for name, start, write in self.writers:
+            write(packed, offset + start, getattr(value, name))
+        if packings is not None:
+            packings[self._form] = packed[offset : offset + self.size]
 
 
 Type = Number | Pointer | Record

@@ -61,8 +61,9 @@ class Array:
         """Return the elements from `start` on of one of smm's own arrays, in a shape."""
         count, size = math.prod(shape), self.dtype.itemsize
         if not self.on_device:
-            part = np.asarray(self.owner).ravel()[start : start + count]
-            return look_at_numpy(self.name, part.reshape(shape))
+            part = np.asarray(self.owner).ravel()[start : start + count].reshape(shape)
+            pointer = self.pointer + start * size
+            return Array(part, pointer, shape, self.dtype, count * size, on_device=False)
         return Array(self.owner, self.pointer + start * size, shape, self.dtype, count * size)
 
     def span(self) -> tuple[int, int]:

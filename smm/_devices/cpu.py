@@ -79,7 +79,7 @@ class CpuDevice(Device):
         return nullcontext(CpuQueue(self))
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-        return look_at(np.empty(shape, dtype))
+        return _own(np.empty(shape, dtype))
 
     def upload(self, array: NDArray[Any]) -> Array:
         return look_at(np.asarray(array, order="C"))
@@ -101,7 +101,7 @@ class CpuQueue(Queue):
         self.device, self._memory = device, _NO_MEMORY
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-        return look_at(np.zeros(shape, dtype))  # Pages that stay zero are never touched.
+        return _own(np.zeros(shape, dtype))  # Pages that stay zero are never touched.
 
     def reserve(self, launch: Launch) -> None:
         nbytes = (launch.grid + 1) * round_up(launch.source.shared_bytes, CACHE_LINE)
@@ -146,6 +146,14 @@ class CpuQueue(Queue):
 
     def download(self, array: Array) -> NDArray[Any]:
         return np.asarray(array.owner)
+
+
+def _own(array: NDArray[Any]) -> Array:
+    """Do as `look_at` does, in a third of the time, for an array that was just made."""
+    if not array.nbytes:
+        return look_at(array)
+    pointer = ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return Array(array, pointer, array.shape, array.dtype, array.nbytes, on_device=False)
 
 
 def load_library(binary: bytes, load: Callable[[str], ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:

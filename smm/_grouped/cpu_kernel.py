@@ -114,7 +114,7 @@ def cpu_tasks_source(target: Target, dtype: np.dtype[Any], op_a: str, op_b: str)
 def cpu_block_kernel(
     target: Target, dtype: np.dtype[Any], heights: tuple[Sizes, ...], widths: tuple[Sizes, ...],
     packs: bool, op_a: str, op_b: str,
-) -> tuple[CpuArithmetic, Source]:  # fmt: skip
+) -> Source:  # fmt: skip
     """Return the blockwise product's, with the patches that these sizes need. Ranges get all."""
     m, n = (
         [x.least for x in axis] if all(x.exact for x in axis) else _EVERY_PATCH
@@ -124,8 +124,10 @@ def cpu_block_kernel(
     arithmetic = replace(arithmetic, packs=packs or op_b != "N", has_thin_paths=False)
     only = [sizes[0] if len(sizes) == 1 else None for sizes in (m, n)]
     name = f"smm_spgemm_blockwise_{dtype}_{digest((arithmetic, only))}"
-    source = render("grouped/cpu", name, target, dtype=dtype, arithmetic=arithmetic, only=only)
-    return arithmetic, source
+    return render(
+        "grouped/cpu", name, target, dtype=dtype, shared_bytes=arithmetic.workspace_bytes,
+        arithmetic=arithmetic, only=only,
+    )  # fmt: skip
 
 
 def packing_pays(m: int, n: int) -> bool:

@@ -26,6 +26,8 @@ class Axis:
         self.distinct: list[int] = np.flatnonzero(np.bincount(self.host_sizes)).tolist()
         self.sizes = device.upload(self.host_sizes)
         self.starts = device.upload(self.host_starts)
+        self.packings: dict[str, bytearray] = {}
+        """Its bytes as a kernel's argument."""
 
     def __len__(self) -> int:
         return len(self.host_sizes)

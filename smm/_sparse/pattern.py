@@ -1,6 +1,6 @@
 """Which blocks a matrix has, in block CSR with sorted columns, and where their elements lie."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -30,6 +30,8 @@ class Pattern:
     indices: Array
     offsets: Array
     """Of each block's first element. Blocks are row-major, and follow each other without gaps."""
+    packings: dict[str, bytearray] = field(default_factory=dict, init=False, repr=False)
+    """Its bytes as a kernel's argument."""
 
     @classmethod
     def from_host(

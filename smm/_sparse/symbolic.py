@@ -76,10 +76,13 @@ class Search:
 
     def _run(self, parts: int, **given: Any) -> None:
         (rows, columns), (kernel, arguments, work) = self._axes, self._marker
+        queue, pitch = self._tally.queue, self._pitch
+        if queue.device.is_host and not (self._masks or given["starts"]):
+            pitch = len(columns)  # A stamp for each.
         parallel_for(
-            self._tally.queue, kernel, len(rows) * parts, work + len(rows),
-            scratch_bytes=0 if self._masks else 4 * self._pitch, masks=self._masks,
-            pitch=self._pitch, tops=self._tops, parts=parts, row_count=len(rows),
+            queue, kernel, len(rows) * parts, work + len(rows),
+            scratch_bytes=0 if self._masks else 4 * pitch, masks=self._masks,
+            pitch=pitch, tops=self._tops, parts=parts, row_count=len(rows),
             heights=rows.sizes, widths=columns.sizes, counts=self.counts, **given, **arguments,
         )  # fmt: skip
 

@@ -40,7 +40,8 @@ class Outcome(NamedTuple):
 
 def outgrows_cache(factors: Factors, itemsize: int) -> bool:
     """Smaller factors stay in the cache in any order."""
-    return (factors.a.elements + factors.b.elements) * itemsize > _LEAST_ORDERED_BYTES
+    most = max(_LEAST_ORDERED_BYTES, factors.a.device.cache_bytes // 4)
+    return (factors.a.elements + factors.b.elements) * itemsize > most
 
 
 def order_pays(factors: Factors, axis: int = ROWS) -> bool:
@@ -82,24 +83,30 @@ def sorting_pays(factors: Factors, given: Pattern | None) -> bool:
     longest = a.longest_row * (steps + a.columns.mean_size / warp) + b.longest_row / warp
     teams = resident_teams(device, len(b.columns) // 4 + 1)
     in_turn = max(longest, (len(a) * steps + fitted.row_steps * len(a.rows)) / teams)
+    if in_turn <= fitted.sorting_steps:
+        return False
     share = 1 if given is None else _share(factors, given.elements)
     work = factors.rough_products + _terms(factors) / fitted.sorted_pair_terms
     return in_turn > fitted.sorting_steps + share * work / fitted.sorted_step_pairs
 
 
+def is_large(factors: Factors, given: Pattern | None) -> bool:
+    """Tell whether tiles could save more than their launches take."""
+    fitted = factors.a.device.target.fitted
+    share = 1 if given is None else _share(factors, given.elements)
+    return (
+        share * _terms(factors) >= fitted.least_tiled_terms
+        or share * factors.rough_products >= fitted.least_tiled_products
+    )
+
+
 def tiles_may_pay(factors: Factors, config: TileConfig, given: Pattern | None, keep: bool) -> bool:
     """Tell whether tiles would pay if they were all full. Only then are panels worth a survey."""
-    a, b, fitted = factors.a, factors.b, config.target.fitted
+    a, b = factors.a, factors.b
     # A tiled axis takes time and memory for every row, or column, even an empty one.
     for axis, factor in (a.rows, a), (b.columns, b):
         if not 0 < axis.extent <= factor.elements // _LEAST_ROW_ELEMENTS:
             return False
-    share = 1 if given is None else _share(factors, given.elements)
-    if (
-        share * _terms(factors) < fitted.least_tiled_terms
-        and share * factors.rough_products < fitted.least_tiled_products
-    ):
-        return False
     if not (keep or (order_pays(factors, ROWS) and order_pays(factors, COLUMNS))):
         return False
     full = Packing(config.a.length, a.elements), Packing(config.b.length, b.elements)

@@ -147,6 +147,8 @@ def _likely_tiles(
     factors: Factors, dtype: np.dtype[Any], given: Pattern | None, keep: bool
 ) -> TileConfig | None:
     """Return the tiled method's settings, if the device has it and it may pay."""
+    if not cost.is_large(factors, given):
+        return None
     config = tile_config(factors.a.device.target, dtype, factors.a.columns)
     return config if config and cost.tiles_may_pay(factors, config, given, keep) else None
 

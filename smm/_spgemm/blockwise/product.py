@@ -59,11 +59,10 @@ class BlockwiseProduct:
             if (threads := thread_count()) > 1:
                 share = min(math.prod(largest) / result.elements, 1)
                 parts = math.ceil(share * _SHARES_PER_THREAD * threads)
-        arithmetic, source = cpu_kernel(queue.device.target, given["c"].dtype, self._factors)
+        source = cpu_kernel(queue.device.target, given["c"].dtype, self._factors)
         parallel_for(
             queue, lambda _: source, count * parts, work, task_list=batch.tasks, task_count=count,
-            parts=parts, scratch_bytes=arithmetic.workspace_bytes, depth=inner.distinct[-1],
-            **given,
+            parts=parts, depth=inner.distinct[-1], **given,
         )  # fmt: skip
 
     def _start(self, queue: Queue, batch: TaskBatch, **given: Any) -> None:

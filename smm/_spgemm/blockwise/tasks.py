@@ -64,7 +64,10 @@ class TaskList(BatchedLists[TaskBatch]):
         if keep or cost.outgrows_cache(factors, itemsize):
             locality = locality_order(a, ROWS) if keep or cost.order_pays(factors) else None
             row_bytes = a.elements * itemsize // a.filled_rows
-            self._group = min(group_rows(device, row_bytes), MOST_GROUP_ROWS)
+            # A task's place takes a step for each row of its group, which short rows cannot repay.
+            self._group = min(
+                group_rows(device, row_bytes), MOST_GROUP_ROWS, len(a) // a.filled_rows
+            )
         self._turns = turns = turns_of(device, a.rows, locality)
 
         if isinstance(outline, Search) and not turns.order:
