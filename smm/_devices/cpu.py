@@ -104,7 +104,7 @@ class CpuQueue(Queue):
         return _own(np.zeros(shape, dtype))  # Pages that stay zero are never touched.
 
     def reserve(self, launch: Launch) -> None:
-        nbytes = (launch.grid + 1) * round_up(launch.source.shared_bytes, CACHE_LINE)
+        nbytes = launch.grid * round_up(launch.source.shared_bytes, CACHE_LINE) + CACHE_LINE
         if nbytes > self._memory.nbytes:
             self._memory = self.empty(nbytes, np.uint8)
 
@@ -152,7 +152,7 @@ def _own(array: NDArray[Any]) -> Array:
     """Do as `look_at` does, in a third of the time, for an array that was just made."""
     if not array.nbytes:
         return look_at(array)
-    pointer = ctypes.addressof(ctypes.c_char.from_buffer(array))
+    pointer = ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return Array(array, pointer, array.shape, array.dtype, array.nbytes, on_device=False)
 
 
