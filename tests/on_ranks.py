@@ -360,7 +360,7 @@ FAULTS = [
     (ValueError, "eps is nan", lambda A: smm.matmul(A, A, eps=last(np.nan, 0), out=A)),
     (ValueError, "too large", lambda A: A * last(10**400, 1)),
     (ValueError, "reciprocal", lambda A: A / last(0, 1)),
-    (TypeError, "blocks are real", lambda A: last(1j, 1) * A),
+    (TypeError, "has type str", lambda A: last("2", 1) * A),
     (TypeError, "A has type NoneType", lambda A: smm.matmul(last(None, A), A)),
     (TypeError, "B has type ndarray", lambda A: A @ last(np.ones(41), A)),
     (TypeError, "B has type BlockMatrix", lambda A: A + last(A.local, A)),
