@@ -10,7 +10,8 @@ from scipy import sparse
 
 import smm
 from smm import BlockMatrix
-from smm._sparse import symbolic, transposition
+from smm._devices import registry
+from smm._sparse import ordering, symbolic, transposition
 from smm._spgemm import cost
 from smm._spgemm import sorted as by_sorting
 from smm._spgemm.tiled import panels
@@ -202,11 +203,15 @@ def test_threads_share_a_large_block_and_give_the_same_bits(cpu, monkeypatch, dt
     assert found[0].data.tobytes() == found[1].data.tobytes()
 
 
-def test_rows_are_ordered_only_where_that_can_pay(cpu):
-    for width, pays in (2, False), (40, True):
-        band = sparse.diags_array([1.0] * width, offsets=range(width), shape=(500, 500))
-        pattern = of_ones(cpu, band)._values.pattern
-        assert cost.order_pays(cost.Factors(pattern, pattern)) == pays
+@pytest.mark.parametrize(
+    ("width", "keeps", "pays"), [(2, False, False), (40, False, True), (40, True, False)]
+)
+def test_rows_are_ordered_only_where_that_can_pay(cpu, monkeypatch, width, keeps, pays):
+    monkeypatch.setattr(cost, "outgrows_cache", lambda *_: True)
+    monkeypatch.setattr(cost, "are_tiny", lambda *_: False)
+    A = of_ones(cpu, sparse.diags_array([1.0] * width, offsets=range(width), shape=(500, 500)))
+    smm.matmul(A, A, out=A.identity_like(), keep_pattern=keeps)
+    assert ordering.has_order(A._values.pattern, ordering.ROWS) == pays
 
 
 def wide(dtype="float64"):
@@ -235,3 +240,12 @@ def test_a_wrong_call_names_its_cause(call, kind, message):
     with pytest.raises(kind, match=message) as caught:
         call(wide())
     assert isinstance(caught.value, smm.SmmError)
+
+
+def test_a_sorted_plan_runs_behind_the_cuda_back_end(driver, monkeypatch):
+    monkeypatch.setattr(cost, "sorting_pays", lambda *_: True)
+    monkeypatch.setattr(transposition, "LEAST_SORTED_ON_GPU", 1)
+    A, a = matrix(registry.named_device("cuda"), INNER, ROWS)
+    plan = smm.plan_matmul(A, A, op_a="T")
+    for found in (plan(A, A), A.T @ A, plan(A, A)):
+        assert_equals(found, a.T @ a, 17)

@@ -203,7 +203,8 @@ def _checked_ops(A: Any, B: Any, op_a: Any, op_b: Any) -> tuple[Ops, tuple[Axis,
         ops = Ops(*(op.replace("C", "T") for op in ops))
     rows, inner = (a.pattern.rows, a.pattern.columns)[:: 1 if op_a == "N" else -1]
     depths, columns = (b.pattern.rows, b.pattern.columns)[:: 1 if op_b == "N" else -1]
-    inner.check_matches(depths, _sizes_of("A", op_a, 1), _sizes_of("B", op_b, 0))
+    if not inner.matches(depths):
+        inner.check_matches(depths, _sizes_of("A", op_a, 1), _sizes_of("B", op_b, 0))
     return ops, (rows, columns)
 
 

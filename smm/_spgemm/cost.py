@@ -32,10 +32,8 @@ class Packing(NamedTuple):
 class Outcome(NamedTuple):
     """What is known once the result has its pattern."""
 
-    elements: int
+    result: Pattern
     cta_tiles: int
-    is_given: bool
-    """Whether the caller chose the blocks."""
 
 
 def outgrows_cache(factors: Factors, itemsize: int) -> bool:
@@ -44,14 +42,14 @@ def outgrows_cache(factors: Factors, itemsize: int) -> bool:
     return (factors.a.elements + factors.b.elements) * itemsize > most
 
 
-def order_pays(factors: Factors, axis: int = ROWS) -> bool:
+def order_pays(factors: Factors, given: Pattern | None, axis: int) -> bool:
     """Tell whether a product without a plan should order A's rows, or B's columns.
 
     The walk takes time for each block and row, which a few products must be able to repay.
     """
     factor = factors.a if axis == ROWS else factors.b
     fitted, lines = factor.device.target.fitted, factor.rows if axis == ROWS else factor.columns
-    work = factors.rough_products + _terms(factors) / fitted.pair_terms
+    work = _share(factors, given) * (factors.rough_products + _terms(factors) / fitted.pair_terms)
     walk = len(factor) + fitted.walked_row_blocks * len(lines)
     return work > fitted.walked_block_pairs * walk or has_order(factor, axis)
 
@@ -80,20 +78,19 @@ def sorting_pays(factors: Factors, given: Pattern | None) -> bool:
         return False
     fitted, warp = device.target.fitted, device.target.warp
     steps = math.ceil(len(b) / b.filled_rows / warp)
-    longest = a.longest_row * (steps + a.columns.mean_size / warp) + b.longest_row / warp
+    widest = max(b.longest_row, 0 if given is None else given.longest_row)
+    longest = a.longest_row * (steps + a.columns.mean_size / warp) + widest / warp
     teams = resident_teams(device, len(b.columns) // 4 + 1)
     in_turn = max(longest, (len(a) * steps + fitted.row_steps * len(a.rows)) / teams)
     if in_turn <= fitted.sorting_steps:
         return False
-    share = 1 if given is None else _share(factors, given.elements)
     work = factors.rough_products + _terms(factors) / fitted.sorted_pair_terms
-    return in_turn > fitted.sorting_steps + share * work / fitted.sorted_step_pairs
+    return in_turn > fitted.sorting_steps + _share(factors, given) * work / fitted.sorted_step_pairs
 
 
 def is_large(factors: Factors, given: Pattern | None) -> bool:
     """Tell whether tiles could save more than their launches take."""
-    fitted = factors.a.device.target.fitted
-    share = 1 if given is None else _share(factors, given.elements)
+    fitted, share = factors.a.device.target.fitted, _share(factors, given)
     return (
         share * _terms(factors) >= fitted.least_tiled_terms
         or share * factors.rough_products >= fitted.least_tiled_products
@@ -107,26 +104,25 @@ def tiles_may_pay(factors: Factors, config: TileConfig, given: Pattern | None, k
     for axis, factor in (a.rows, a), (b.columns, b):
         if not 0 < axis.extent <= factor.elements // _LEAST_ROW_ELEMENTS:
             return False
-    if not (keep or (order_pays(factors, ROWS) and order_pays(factors, COLUMNS))):
+    if not (keep or all(order_pays(factors, given, axis) for axis in (ROWS, COLUMNS))):
         return False
     full = Packing(config.a.length, a.elements), Packing(config.b.length, b.elements)
-    return tiles_pay(
-        factors, config, *full, None if given is None else Outcome(given.elements, 0, True)
-    )
+    return tiles_pay(factors, given, config, *full)
 
 
 def tiles_pay(
-    factors: Factors, config: TileConfig, left: Packing, right: Packing,
+    factors: Factors, given: Pattern | None, config: TileConfig, left: Packing, right: Packing,
     outcome: Outcome | None = None,
 ) -> bool:  # fmt: skip
-    a, b, fitted, terms = factors.a, factors.b, config.target.fitted, _terms(factors)
-    area, waste = left.reach * right.reach, 1.0
-    if outcome and outcome.is_given:  # A CTA tile is summed whole, however little of it is wanted.
-        terms *= _share(factors, outcome.elements)
-        waste = max(area * outcome.cta_tiles / outcome.elements, 1)
-    # Each CTA tile looks up all the panels in its row of A, however few B has too.
-    if outcome and outcome.elements / area * left.per_row * fitted.lookup_cost > terms:
-        return False
+    a, b, fitted = factors.a, factors.b, config.target.fitted
+    terms, waste = _share(factors, given) * _terms(factors), 1.0
+    if outcome:
+        # Each CTA tile looks up all the panels in its row of A, however few B has too.
+        full_tiles = outcome.result.elements / (left.reach * right.reach)
+        if full_tiles * left.per_row * fitted.lookup_cost > terms:
+            return False
+        if given is not None:  # A CTA tile is summed whole, however little of it is wanted.
+            waste = max(outcome.cta_tiles / full_tiles, 1)
     engine = config.mma.engine
     limits = zip((a.rows, b.columns), largest_warp_tile(engine), strict=True)
     blockwise = sum(math.ceil(axis.mean_size / most) / axis.mean_size for axis, most in limits)
@@ -138,10 +134,14 @@ def tiles_pay(
 def _terms(factors: Factors) -> float:
     """Estimate the multiply-adds."""
     a, b = factors.a, factors.b
-    return a.elements * b.elements / (b.filled_rows * a.columns.mean_size) if a else 0
+    return a.elements * b.elements / (b.filled_rows * a.columns.mean_size)
 
 
-def _share(factors: Factors, elements: int) -> float:
-    """Estimate the part of all multiply-adds that so many elements of the result can take."""
+def _share(factors: Factors, given: Pattern | None) -> float:
+    """Estimate the part of all multiply-adds that a given pattern of the result takes."""
+    if given is None:
+        return 1
     a = factors.a
-    return min(elements * a.elements / (a.filled_rows * a.rows.mean_size) / _terms(factors), 1)
+    return min(
+        given.elements * a.elements / (a.filled_rows * a.rows.mean_size) / _terms(factors), 1
+    )

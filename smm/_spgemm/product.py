@@ -1,5 +1,6 @@
 """The one way to a sparse product. It chooses the method."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -157,19 +158,18 @@ def _in_tiles(
     tally: Tally, factors: Factors, outline: Search | Pattern, config: TileConfig, keep: bool
 ) -> TiledProduct | None:
     """Return the tiled method, if the cost model still favours it after a survey."""
+    given = None if isinstance(outline, Search) else outline
     tiling = _, left, right = survey(tally, factors.a, factors.b, config)
-    if max(left.lines, right.lines) > MAX_INDEX or not cost.tiles_pay(
-        factors, config, left.packing, right.packing
-    ):
+    pays = partial(cost.tiles_pay, factors, given, config, left.packing, right.packing)
+    if max(left.lines, right.lines) > MAX_INDEX or not pays():
         return None
-    if is_whole := isinstance(outline, Search) and not factors.is_filtered:
+    is_whole = given is None and not factors.is_filtered
+    if is_whole:  # Its CTA tiles need not wait for its blocks.
         tiles = search_grid(tally, tiling)
-    result = _finished(outline)
-    if not is_whole:
-        tiles = search_tiles(tally, result, left.axis, right.axis)
-    grid = tiles.finish()
-    outcome = cost.Outcome(result.elements, len(grid), is_given=result is outline)
-    if not (result and cost.tiles_pay(factors, config, left.packing, right.packing, outcome)):
+    else:
+        tiles = search_tiles(tally, _finished(outline), left.axis, right.axis)
+    result, grid = _finished(outline), tiles.finish()
+    if not (result and pays(cost.Outcome(result, len(grid)))):
         return None
     k_tiles = tiles.weight if is_whole else None
     return TiledProduct(tally, factors, result, tiling, grid, k_tiles, keep)

@@ -18,7 +18,7 @@ from smm._spgemm.blockwise.kernels import block_sources, cpu_kernel, gpu_block_k
 from smm._spgemm.blockwise.tasks import TaskBatch, TaskList
 from smm._spgemm.factors import Factors
 
-_WAVES = _SHARES_PER_THREAD = 4
+_WAVES, _SHARES_PER_THREAD = 4, 4
 
 
 class BlockwiseProduct:

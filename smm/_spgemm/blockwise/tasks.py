@@ -58,16 +58,16 @@ class TaskList(BatchedLists[TaskBatch]):
     ) -> None:
         queue, a, rows = tally.queue, factors.a, len(factors.a.rows)
         device, self._factors, self._keep = queue.device, factors, keep
+        given = None if isinstance(outline, Search) else outline
         counts = outline.counts if isinstance(outline, Search) else self._bound(queue, outline)
 
         locality, self._group = None, 1
         if keep or cost.outgrows_cache(factors, itemsize):
-            locality = locality_order(a, ROWS) if keep or cost.order_pays(factors) else None
-            row_bytes = a.elements * itemsize // a.filled_rows
+            if keep or cost.order_pays(factors, given, ROWS):
+                locality = locality_order(a, ROWS)
+            fitting = group_rows(device, a.elements * itemsize // a.filled_rows)
             # A task's place takes a step for each row of its group, which short rows cannot repay.
-            self._group = min(
-                group_rows(device, row_bytes), MOST_GROUP_ROWS, len(a) // a.filled_rows
-            )
+            self._group = min(fitting, MOST_GROUP_ROWS, len(a) // a.filled_rows)
         self._turns = turns = turns_of(device, a.rows, locality)
 
         if isinstance(outline, Search) and not turns.order:
@@ -81,10 +81,8 @@ class TaskList(BatchedLists[TaskBatch]):
             add_up(queue, both, self._starts, summary, order=turns.order, stops=stops)
             self.result = outline.finish() if isinstance(outline, Search) else outline
             length, self._task_edges = tally.read(summary)[3], tally.read(stops.starts)
-        pair_starts, most = (
-            self._starts.view(rows + 1, rows + 1),
-            device.target.fitted.batch_products,
-        )
+        pair_starts = self._starts.view(rows + 1, rows + 1)
+        most = device.target.fitted.batch_products
         super().__init__(queue, rows, pair_starts, length, most, KEPT_PAIRS * keep * bool(length))
         if len(self._batches) > 1:
             self._task_starts = queue.download(self._starts.view(0, rows + 1))
