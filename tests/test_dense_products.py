@@ -143,11 +143,26 @@ def test_factors_and_out(backend, columns, alpha, beta):
         assert_close(found, alpha * a @ x + beta * old, 82)
 
 
+@pytest.mark.parametrize("op_b", OPS)
+@pytest.mark.parametrize("op_a", OPS)
+def test_ops_on_either_side(backend, op_a, op_b):
+    A, a = matrix(backend, [5, 2], [2, 5, 5], "complex128", 0.8)
+    for shape in (), (3,):
+        op_of_a = OPS[op_a](a)
+        x = dense_array(op_of_a.shape[1], *shape, dtype=a.dtype)
+        found = smm.matmul(A, OPS[op_b](x), op_a=op_a, op_b=op_b, alpha=1j)
+        assert_close(found, 1j * op_of_a @ x, 12)
+        x = dense_array(*shape, len(op_of_a), dtype=a.dtype)
+        out = np.ones((*shape, op_of_a.shape[1]), a.dtype)
+        smm.matmul(OPS[op_b](x), A, op_a=op_b, op_b=op_a, alpha=1j, beta=2j, out=out)
+        assert_close(out, 1j * x @ op_of_a + 2j, 12)
+
+
 def test_a_plan_takes_new_values_of_both_factors(backend):
-    (A, a), x = matrix(backend, MANY, FEW), dense_array(41, 3)
-    plan = smm.plan_matmul(A, put(backend, x))
-    twice = BlockMatrix.from_dense(2 * a, MANY, FEW, device=backend.name)
-    assert_close(get(backend, plan(twice, put(backend, -x), alpha=3)), -6 * a @ x, 250)
+    (A, a), x = matrix(backend, FEW, FEW), dense_array(41, 3)
+    plan = smm.plan_matmul(A, put(backend, x), op_a="T")
+    twice = BlockMatrix.from_dense(2 * a, FEW, device=backend.name)
+    assert_close(get(backend, plan(twice, put(backend, -x), alpha=3)), -6 * a.T @ x, 250)
 
 
 def test_a_planned_product_is_replayed_with_new_values(driver):

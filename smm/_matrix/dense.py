@@ -1,5 +1,6 @@
 """Products of a block matrix and a user's dense array: their checks, and where the result goes."""
 
+import functools
 import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -7,18 +8,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from smm._core.arrays import Array, check_apart, common_dtype
-from smm._core.checks import check_factor
+from smm._core.checks import check_dtype, check_scale
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._core.libraries import in_library_of, is_device_array, look_at, note_written, operand
+from smm._devices.device import Device
 from smm._devices.registry import device_for
 from smm._matrix.conversions import host_array
 from smm._matrix.operators import Matrix, check_same
 from smm._sparse.values import Values
-from smm._spmm.product import form_of, multiply_dense
+from smm._spmm.product import Form, form_of, multiply_dense
 from smm._stacks.problem import check_op
 
 if TYPE_CHECKING:
-    from smm._devices.gpu import GpuQueue
+    from smm._devices.gpu import GpuDevice, GpuQueue
 
 
 class Roles(NamedTuple):
@@ -40,16 +42,17 @@ def times_dense(
     stream: Any = None,
 ) -> Any:  # fmt: skip
     """Return alpha times the product + beta out, in `out` or else on the dense array's side."""
-    device, x = a.pattern.device, checked_dense(a, dense, roles.name)
-    shape, n = _result_shape(a, x, roles)
-    form = form_of(roles.is_left, roles.op_matrix, roles.op_dense, n, a.data.dtype, x.dtype)
-    alpha, beta = check_factor("alpha", alpha, x.dtype), check_factor("beta", beta, x.dtype)
+    device, rows, columns = a.pattern.device, a.pattern.rows, a.pattern.columns
+    x = _operand(device, dense, roles.name)
+    shape, form = _analysed(rows.extent, columns.extent, a.data.dtype, x.shape, x.dtype, roles)
+    alpha, beta = check_scale("alpha", alpha, x.dtype), check_scale("beta", beta, x.dtype)
     if out is not None:
         result, y = out, _checked_out(out, shape, x, a.data)
     elif beta != 0:
         raise SmmValueError(f"beta is {beta}, but there is no out to scale; pass out")
     elif x.on_device:
         y = look_at(result := device.empty_like(dense, shape, x.dtype, stream), "the result")
+        y.ordinal = cast("GpuDevice", device).ordinal  # So the queue need not ask the driver.
     else:
         y = look_at(result := np.empty(shape, x.dtype))
 
@@ -76,7 +79,9 @@ def matmul_dense(
     A: Any, B: Any, op_a: Any, op_b: Any, *options: Any, **for_sparse: Any
 ) -> Any:  # fmt: skip
     """Do as `matmul` does. `options` go to `times_dense`, and those `for_sparse` must be unset."""
-    _refuse(for_sparse)
+    for name, value in for_sparse.items():
+        if not (np.isscalar(value) and value == 0):
+            raise SmmValueError(f"{name} is only for a product of two block matrices; leave it out")
     op_a, op_b = check_op("op_a", op_a), check_op("op_b", op_b)
     if isinstance(A, Matrix):
         return times_dense(A._values, B, Roles(False, op_a, op_b, "B"), *options)
@@ -86,8 +91,7 @@ def matmul_dense(
 class DensePlan:
     """A product with a dense array on the right, which has run once and so need never wait."""
 
-    def __init__(self, A: Any, B: Any, op_a: Any, op_b: Any, **for_sparse: Any) -> None:
-        _refuse(for_sparse)
+    def __init__(self, A: Any, B: Any, op_a: Any, op_b: Any) -> None:
         self._pattern, self._kind = _values_of(A).pattern, _kind_of(A._values, B)
         self._roles = Roles(False, check_op("op_a", op_a), check_op("op_b", op_b), "B")
         times_dense(A._values, B, self._roles)
@@ -114,14 +118,8 @@ def _values_of(A: Any) -> Values:
 def _kind_of(a: Values, B: Any) -> tuple[Any, ...]:
     if isinstance(B, Matrix):
         raise SmmTypeError("B is a block matrix, but the plan is for a dense array; plan again")
-    x = checked_dense(a, B, "B")
+    x = _operand(a.pattern.device, B, "B")
     return a.data.dtype, a.pattern.device.name, x.dtype, x.shape
-
-
-def _refuse(for_sparse: dict[str, Any]) -> None:
-    for name, value in for_sparse.items():
-        if value is not None and not (np.isscalar(value) and value == 0):
-            raise SmmValueError(f"{name} is only for a product of two block matrices; leave it out")
 
 
 def times_vector(a: Values, x: Any, op: str) -> Any:
@@ -131,33 +129,37 @@ def times_vector(a: Values, x: Any, op: str) -> Any:
     return times_dense(a, x, Roles(op_matrix=op, name="x"))
 
 
-def checked_dense(a: Values, dense: Any, name: str) -> Array:
-    """Return a user's array, on the host or on the matrix's device."""
-    if is_device_array(dense):
-        x = operand(name, dense)
-        common_dtype(x)
-        check_same("device", "the matrix", a.pattern.device.name, name, device_for(None, x).name)
-    else:
-        x = look_at(host_array(name, dense), name)
-    if x.dtype != a.data.dtype and x.dtype.char.lower() != a.data.dtype.char:
-        check_same("dtype", "the matrix", a.dtype, name, x.dtype)
+def _operand(device: Device, dense: Any, name: str) -> Array:
+    """Return a user's array, on the host or on a device. Its queue will check which GPU that is."""
+    if not is_device_array(dense):
+        return look_at(host_array(name, dense), name)
+    x = operand(name, dense)
+    if device.is_host or x.platform != device.target.platform:
+        check_same("device", "the matrix", device.name, name, device_for(None, x).name)
     return x
 
 
-def _result_shape(a: Values, x: Array, roles: Roles) -> tuple[tuple[int, ...], int]:
-    """Return it with the number of vectors that the dense array holds."""
-    outer, inner = a.pattern.rows.extent, a.pattern.columns.extent
+@functools.lru_cache(maxsize=1024)
+def _analysed(
+    outer: int, inner: int, dtype: np.dtype[Any], given: tuple[int, ...],
+    given_dtype: np.dtype[Any], roles: Roles,
+) -> tuple[tuple[int, ...], Form]:  # fmt: skip
+    """Return the result's shape and the product's form, given the matrix's and the array's."""
+    check_dtype(f"the dtype of {roles.name}", given_dtype)
+    if given_dtype.char.lower() != dtype.char:
+        check_same("dtype", "the matrix", dtype, roles.name, given_dtype)
     if roles.is_left != (roles.op_matrix != "N"):
         outer, inner = inner, outer
     has_row_vectors = roles.is_left != (roles.op_dense != "N")
-    shape = x.shape[::-1] if has_row_vectors else x.shape
+    shape = given[::-1] if has_row_vectors else given
     if len(shape) not in (1, 2) or shape[0] != inner:
         lines = "columns" if has_row_vectors else "rows"
         raise SmmValueError(
-            f"{roles.name} has shape {x.shape}; pass a vector or a matrix of {inner} {lines}"
+            f"{roles.name} has shape {given}; pass a vector or a matrix of {inner} {lines}"
         )
-    others = shape[1:]
-    return (*others, outer) if roles.is_left else (outer, *others), math.prod(others)
+    vectors = shape[1:]
+    form = form_of(*roles[:3], math.prod(vectors), dtype, given_dtype)
+    return (*vectors, outer) if roles.is_left else (outer, *vectors), form
 
 
 def _checked_out(out: Any, shape: tuple[int, ...], x: Array, data: Array) -> Array:

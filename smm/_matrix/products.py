@@ -4,9 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from smm._core.checks import check_eps, check_factor, check_switch
+from smm._core.checks import check_eps, check_scale, check_switch
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._devices.device import Queue
 from smm._matrix.dense import DensePlan, has_dense, matmul_dense
@@ -19,8 +17,6 @@ from smm._sparse.values import Values
 from smm._spgemm.factors import Ops
 from smm._spgemm.product import Product, multiply
 from smm._stacks.problem import check_op
-
-_SMALLEST_SINGLE = float(np.finfo(np.float32).tiny)
 
 
 @operation
@@ -183,7 +179,7 @@ def checked_update(
     op_a: Any = "N", op_b: Any = "N",
 ) -> Update:  # fmt: skip
     ops, axes = _checked_ops(A, B, op_a, op_b)
-    alpha, beta = _checked_scale("alpha", alpha, A.dtype), _checked_scale("beta", beta, A.dtype)
+    alpha, beta = check_scale("alpha", alpha, A.dtype), check_scale("beta", beta, A.dtype)
     if out is not None:
         _check_axes(checked_pair(A, out, ("A", "out"))[1].pattern, "out", ops, axes)
     elif beta != 0:
@@ -216,17 +212,6 @@ def _check_axes(pattern: Pattern, name: str, ops: Ops, axes: tuple[Axis, Axis]) 
 def _sizes_of(name: str, op: str, axis: int) -> str:
     """Return the attribute that has an axis of a factor with its op."""
     return f"{name}.{'row' if (op == 'N') == (axis == 0) else 'col'}_sizes"
-
-
-def _checked_scale(name: str, value: Any, dtype: np.dtype[Any]) -> complex:
-    """Kernels round it to the dtype, which must not take its digits."""
-    number = check_factor(name, value, dtype)
-    if dtype.char in "fF" and 0 < abs(number) < _SMALLEST_SINGLE:
-        raise SmmValueError(
-            f"{name} is {value}, below the range of {dtype}; scale in steps, or use double "
-            "precision"
-        )
-    return number
 
 
 def _values_of(out: Matrix | None) -> Values | None:

@@ -50,6 +50,12 @@ def transposed_view(queue: Queue, pattern: Pattern) -> Pattern:
     return _transpose(queue, pattern).view
 
 
+def transposed_patterns(queue: Queue, pattern: Pattern) -> tuple[Pattern, Pattern]:
+    """Return the transpose's own pattern, and that view."""
+    found = _transpose(queue, pattern)
+    return found.pattern, found.view
+
+
 def norms_in_view(queue: Queue, values: Values, view: Pattern) -> Array:
     """Return a matrix's norms in the order of its `transposed_view`."""
     norms, count = queue.empty(len(view), np.float64), len(view)

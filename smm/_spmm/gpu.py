@@ -12,10 +12,12 @@ from smm._spmm.rows import Rows
 from smm._spmm.segments import share_out
 
 _LIGHT_WAVES = 8
+_MOST_KEPT_BYTES = 2**21
+"""Of room for partial sums. A product that needs more has the time to ask for it."""
 
 
 class GpuProduct:
-    """It serves only queues for block matrices, whose one order lets them share the tickets."""
+    """It serves only queues for block matrices, whose one order lets them share scratch memory."""
 
     def __init__(
         self, queue: Queue, rows: Rows, dtype: np.dtype[Any], op: str, n: int, has_pairs: bool
@@ -24,11 +26,10 @@ class GpuProduct:
         config = segment_config(target, dtype, pattern.rows, n, has_pairs=has_pairs)
         tile, shape = config.tile, target.fitted.dense_shape
         slabs = ceil_div(n, tile.rows)
-        wanted = ceil_div(
-            shape.waves * device.multiprocessors * config.resident * config.warps, slabs
-        )
+        warps = int(shape.waves * device.multiprocessors * config.resident * config.warps)
+        wanted = ceil_div(warps, slabs)
         segments, slots, light = share_out(rows, tile.columns, wanted, device.resident_warps)
-        self._segments = self._light = self._tickets = None
+        self._segments = self._light = self._tickets = self._partials = None
         if len(segments):
             across = min(slabs, shape.slabs_across)
             grid = ceil_div(len(segments) * round_up(slabs, across), config.warps)
@@ -38,7 +39,10 @@ class GpuProduct:
             )  # fmt: skip
         if slots:
             self._tickets = device.upload(np.zeros(slots * slabs, np.uint32))
-            self._partials = slots * slabs * tile.accumulators * target.warp, tile.engine.summed
+            values = slots * slabs * config.stored_tile.accumulators * target.warp
+            self._room = values, tile.engine.summed
+            if values * tile.engine.value_bytes <= _MOST_KEPT_BYTES:
+                self._partials = device.empty(*self._room)
         if len(light):
             source, tallest = light_kernel(target, dtype, op), pattern.rows.host_sizes[light].max()
             threads = len(light) * int(tallest) * n
@@ -52,11 +56,11 @@ class GpuProduct:
         self, queue: Queue, a: Array, x: Array, y: Array, alpha: complex, beta: complex
     ) -> None:
         if self._segments:
-            partials, tickets = None, self._tickets
-            if tickets:
-                partials = queue.scratch(*self._partials)
-                if queue.is_capturing:  # A graph stands outside that order.
-                    tickets = queue.zeros(tickets.shape, tickets.dtype)
+            partials, tickets = self._partials, self._tickets
+            if tickets and queue.is_capturing:  # A graph stands outside that order.
+                partials, tickets = None, queue.zeros(tickets.shape, tickets.dtype)
+            if tickets and not partials:
+                partials = queue.scratch(*self._room)
             self._segments(
                 queue, a=a, x=x, y=y, alpha=alpha, beta=beta, partials=partials, tickets=tickets
             )

@@ -1,7 +1,7 @@
 """The GPU's kernels. A few columns get multiply-adds along k, and more the fastest engine."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,13 @@ class SegmentConfig:
     """The thread blocks on one multiprocessor."""
 
     @property
-    def lanes_share_k(self) -> bool:
-        return self.tile.engine.name == "fma" and self.tile.engine.step > 1
+    def stored_tile(self) -> WarpTile:
+        """The sums in the end. Where lanes lay along k, each then has one row of A."""
+        tile, engine = self.tile, self.tile.engine
+        if engine.name != "fma" or engine.step == 1:
+            return tile
+        lanes = replace(engine, columns=engine.columns * engine.step, step=1)
+        return WarpTile(lanes, tile.row_fragments, 1)
 
 
 def segment_config(

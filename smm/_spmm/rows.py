@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from smm._devices.device import Queue
 from smm._sparse.pattern import Pattern
+from smm._sparse.transposition import transposed_patterns
 
 
 class Rows(NamedTuple):
@@ -32,12 +33,7 @@ def rows_of(queue: Queue, stored: Pattern, op: str) -> Rows:
 
 
 def _find_rows(queue: Queue, stored: Pattern, is_transposed: bool) -> Rows:
-    offsets = np.append(queue.download(stored.offsets), stored.elements)
-    if not is_transposed:
-        return Rows(replace(stored), offsets, offsets[stored.host_indptr])
-    order = np.argsort(stored.host_indices, kind="stable")
-    blocks = stored.host_indices[order], stored.host_block_rows[order]
-    other = Pattern.from_host(stored.device, stored.columns, stored.rows, *blocks)
-    sources = stored.device.upload(offsets[order])
-    offsets = other.host_offsets
-    return Rows(replace(other, offsets=sources), offsets, offsets[other.host_indptr])
+    # A copy, since the cache must not keep its key alive.
+    own, view = transposed_patterns(queue, stored) if is_transposed else (stored, replace(stored))
+    offsets = np.append(queue.download(own.offsets), own.elements)
+    return Rows(view, offsets, offsets[own.host_indptr])
