@@ -58,6 +58,20 @@ def test_factors_and_dtypes_for_compute_sanitizer(backend, shape, dtype):
     assert_close(get(backend, out), alpha * (a @ b) - c / 2, 2 * k)
 
 
+@pytest.mark.parametrize(
+    ("triplet", "dtype", "view"),
+    [((1, 1, 1), "float64", "plain"), ((3, 2, 21), "complex64", "transposed")],
+    ids=str,
+)
+def test_many_tiny_matrices_on_the_cpu(triplet, dtype, view):
+    m, n, k = triplet
+    a, b = VIEWS[view](random((2500, m, k), dtype)), VIEWS[view](random((k, n), dtype, seed=1))
+    out = np.full((2500, m, n), np.nan, dtype)
+    smm.bmm(a, b, out=out)
+    smm.bmm(a, b, out=out, alpha=2, beta=1)
+    assert_close(out, 3 * (a @ b), 3 * k)
+
+
 @seeded(30)
 @given(
     shapes=mutually_broadcastable_shapes(num_shapes=2, max_dims=3, min_side=0, max_side=3),

@@ -12,15 +12,19 @@ from smm._batches.operands import Operand, batch_axes, batch_shape, extent_of, m
 from smm._core.arrays import Array, check_apart, common_dtype, look_at_numpy
 from smm._core.checks import check_factor
 from smm._core.errors import SmmValueError, host_memory
+from smm._core.integers import ceil_div
 from smm._core.libraries import in_library_of, note_written, operand
 from smm._core.limits import MAX_DIMENSION, MAX_INDEX
 from smm._devices.device import Device, Launch
+from smm._devices.parallel import parallel_for, team_kernel
 from smm._devices.registry import device_for
 from smm._stacks.once import multiply_once
 from smm._stacks.problem import Triplet, make_problem
 from smm._stacks.scaling import scale
 
 _ENTRIES_AT_ONCE = 2**15
+_LARGEST_TINY, _TINY_CHUNK = 9, 1024
+"""On the CPU, results of so few elements need no stack, and a thread takes so many at a time."""
 _MOST_BATCHES = 4096
 
 
@@ -64,7 +68,7 @@ def bmm(
             note_written(out)
 
         is_product = bool(c.nbytes and left.nbytes and alpha != 0)
-        if not (is_product and _by_stack(left, right, c, batch.triplet, alpha, beta, stream)):
+        if not (is_product and _as_blocks(left, right, c, batch.triplet, alpha, beta, stream)):
             with device.queue(stream, left, right, c) as queue:
                 if is_product:
                     if not (launch := batch.launches.get(device)):
@@ -124,13 +128,13 @@ def _bind(device: Device, batch: _Batch, left: Array, right: Array) -> Launch:
     return Launch(device.load(source), config.thread_blocks(count), count=count, **given)
 
 
-def _by_stack(
+def _as_blocks(
     first_factor: Array, second_factor: Array, c: Array, triplet: Triplet, alpha: complex,
     beta: complex, stream: Any,
 ) -> bool:  # fmt: skip
-    """Use the stack kernels where they are quicker: on the CPU, and for large matrices.
+    """Take the matrices as blocks where that is quicker: on the CPU, and if they are large.
 
-    Tell whether that was done. The entries are made a few at a time.
+    Tell whether that was done. A stack's entries are made a few at a time.
     """
     m, n, k = triplet
     if c.on_device and max(m, n) <= LARGEST_TILE:
@@ -140,8 +144,17 @@ def _by_stack(
         a, b = (x if x.as_blocks() else _dense_copy(x) for x in (a, b))
     if not (left := a.as_blocks()) or not (right := b.as_blocks()):
         return False
-    problem = make_problem(triplet, c.dtype, a.layout, b.layout)
     axes, count = batch_axes(c.shape[:-2], a, b), math.prod(c.shape[:-2])
+    if not c.on_device and len(axes) == 1 and m * n <= _LARGEST_TINY:
+        kernel = team_kernel("batches/cpu", c.dtype, triplet=triplet, layouts=a.layout + b.layout)
+        with device_for(None, c).queue(stream) as queue:
+            parallel_for(
+                queue, kernel, ceil_div(count, _TINY_CHUNK), count * m * n * k, a=left, b=right,
+                c=c, alpha=alpha, beta=beta, a_step=axes[0].a_step, b_step=axes[0].b_step,
+                count=count, chunk=_TINY_CHUNK,
+            )  # fmt: skip
+        return True
+    problem = make_problem(triplet, c.dtype, a.layout, b.layout)
     for first in range(0, count, _ENTRIES_AT_ONCE):
         stack = np.zeros((3, min(_ENTRIES_AT_ONCE, count - first)), np.int64)
         stack[2] = np.arange(stack.shape[1])

@@ -24,7 +24,7 @@ from smm._grouped.tasks import (
     converted_coefficients,
 )
 from smm._stacks.launch import StackLaunch
-from smm._stacks.once import ON_DEFAULT_STREAM
+from smm._stacks.once import queue_of_blocks
 from smm._stacks.plans import Output, run
 from smm._stacks.problem import check_op
 from smm._stacks.sorting import can_read
@@ -251,9 +251,7 @@ def _multiply_on_gpu(
     a, b, c = arrays
     home = device_for(device, c, a, b)
     tables = _on_gpu(home, request, stream)
-    # The tables' streams are waited for, but only the blocks choose the one to launch on.
-    chooser = [ON_DEFAULT_STREAM] * (stream is c.stream is a.stream is b.stream is None)
-    with home.queue(stream, c, a, b, *chooser, *tables) as queue:
+    with queue_of_blocks(home, stream, arrays, *tables) as queue:
         if tables[0] is not request.tasks and (queue.is_capturing or not check):
             TaskRuns(_downloaded(request.tasks, stream), request.lengths)  # A check with no wait.
             check = False
@@ -281,7 +279,7 @@ def _on_gpu(device: Device, request: _Request, stream: Any) -> list[Array]:
         elif table is not None:
             values = _downloaded(table, stream)
             if table is request.tasks and values.dtype != np.int32:  # Each type has its kernels.
-                values = values.astype(np.int64, copy=False)
+                values = values.real.astype(np.int64, copy=False)  # An empty table may be complex.
             tables.append(device.upload(values))
     return tables
 

@@ -1,6 +1,7 @@
 """The product of a stack that is used once. On a GPU, the stack never visits the host."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from smm._stacks.runs import checked_entries, count_distinct, few_runs
 from smm._stacks.selection.choice import recent_selector
 from smm._stacks.sorting import SortedStack, sorting_sources
 
-ON_DEFAULT_STREAM = Array(None, 0, (0,), np.dtype(np.uint8), 0, stream=DEFAULT_STREAM)
+_ON_DEFAULT_STREAM = Array(None, 0, (0,), np.dtype(np.uint8), 0, stream=DEFAULT_STREAM)
 
 
 def multiply_stack(
@@ -77,13 +78,20 @@ def multiply_once(
         return
     home, launch = device_for(device, c, a, b), None
     entries, runs = _on_gpu(home, stack, arrays, stream)
-    # The stack's stream is waited for, but only the blocks choose the one to launch on.
-    chooser = [ON_DEFAULT_STREAM] * (stream is c.stream is a.stream is b.stream is None)
-    with home.queue(stream, c, a, b, *chooser, entries) as queue:
+    with queue_of_blocks(home, stream, arrays, entries) as queue:
         if entries.nbytes:
             kernel = recent_selector(home.target, home.model).choose(problem).kernel
             launch = _prepared(queue, kernel, arrays, entries, runs, check and runs is None)
         run(queue, launch, a, b, c, alpha, beta)
+
+
+def queue_of_blocks(
+    device: Device, stream: Any, arrays: Sequence[Array], *tables: Array
+) -> AbstractContextManager[Queue]:
+    """The tables' streams are waited for, but only a, b and c choose the one to launch on."""
+    a, b, c = arrays
+    chooser = [_ON_DEFAULT_STREAM] * (stream is c.stream is a.stream is b.stream is None)
+    return device.queue(stream, c, a, b, *chooser, *tables)
 
 
 def _multiply_from_host(
