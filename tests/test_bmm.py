@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import smm
+from smm._batches.cpu import ENTRIES_AT_ONCE
 from smm._batches.kernel import batch_kernel
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
@@ -195,3 +196,11 @@ def test_operands_of_one_form_are_told_apart_by_their_strides_and_addresses(back
         a, b = rng.integers(-4, 5, (2, 6, 4, 4)).astype(float)
         for view in (np.s_[:3], np.s_[3:], np.s_[::2], np.s_[::-2]):
             check(backend, a[view], b[:3])
+
+
+@pytest.mark.parametrize("repeated", ["a", "b"])
+def test_a_batch_longer_than_one_launch_on_the_cpu(repeated):
+    count = ENTRIES_AT_ONCE + 5
+    a, b = random((2 * count, 4, 2))[::2], random((count, 2, 5), seed=1)
+    a, b = (a[0], b) if repeated == "a" else (a, b[0])
+    assert_close(smm.bmm(a, b), a @ b, 2)

@@ -2,29 +2,26 @@
 
 import math
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from smm._batches.cpu import ENTRIES_AT_ONCE, multiply_along
 from smm._batches.kernel import LARGEST_TILE, batch_kernel
 from smm._batches.operands import Operand, batch_axes, batch_shape, extent_of, matrices
 from smm._core.arrays import Array, check_apart, common_dtype, look_at_numpy
 from smm._core.checks import check_factor
-from smm._core.errors import SmmValueError, host_memory
-from smm._core.integers import ceil_div
+from smm._core.errors import CompileError, SmmValueError, host_memory
 from smm._core.libraries import in_library_of, note_written, operand
 from smm._core.limits import MAX_DIMENSION, MAX_INDEX
 from smm._devices.device import Device, Launch
-from smm._devices.parallel import parallel_for, team_kernel
 from smm._devices.registry import device_for
 from smm._stacks.once import multiply_once
 from smm._stacks.problem import Triplet, make_problem
 from smm._stacks.scaling import scale
 
-_ENTRIES_AT_ONCE = 2**15
-_LARGEST_TINY, _TINY_CHUNK = 9, 1024
-"""On the CPU, results of so few elements need no stack, and a thread takes so many at a time."""
 _MOST_BATCHES = 4096
 
 
@@ -145,18 +142,14 @@ def _as_blocks(
     if not (left := a.as_blocks()) or not (right := b.as_blocks()):
         return False
     axes, count = batch_axes(c.shape[:-2], a, b), math.prod(c.shape[:-2])
-    if not c.on_device and len(axes) == 1 and m * n <= _LARGEST_TINY:
-        kernel = team_kernel("batches/cpu", c.dtype, triplet=triplet, layouts=a.layout + b.layout)
-        with device_for(None, c).queue(stream) as queue:
-            parallel_for(
-                queue, kernel, ceil_div(count, _TINY_CHUNK), count * m * n * k, a=left, b=right,
-                c=c, alpha=alpha, beta=beta, a_step=axes[0].a_step, b_step=axes[0].b_step,
-                count=count, chunk=_TINY_CHUNK,
-            )  # fmt: skip
-        return True
     problem = make_problem(triplet, c.dtype, a.layout, b.layout)
-    for first in range(0, count, _ENTRIES_AT_ONCE):
-        stack = np.zeros((3, min(_ENTRIES_AT_ONCE, count - first)), np.int64)
+    if not c.on_device and len(axes) == 1:
+        # Without a compiler, the stack turns to a GPU, or reports that.
+        with suppress(CompileError), device_for(None, c).queue(stream) as queue:
+            multiply_along(queue, problem, axes[0], left, right, c, alpha, beta)
+            return True
+    for first in range(0, count, ENTRIES_AT_ONCE):
+        stack = np.zeros((3, min(ENTRIES_AT_ONCE, count - first)), np.int64)
         stack[2] = np.arange(stack.shape[1])
         rest = first + stack[2]
         for axis in reversed(axes):

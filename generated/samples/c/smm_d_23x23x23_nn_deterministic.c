@@ -8,7 +8,7 @@
  * by vectors from a row of b. A row's last vector and a block's last tile are moved back to end
  * where the block does, so no access needs a mask or leaves the block.
  *
- * Fill in a struct Job, then call smm_d_23x23x23_nn_deterministic_vector_94a928(&job, workspace) from any number
+ * Fill in a struct Job, then call smm_d_23x23x23_nn_deterministic_vector_59131d(&job, workspace) from any number
  * of threads, each with 4480 bytes of workspace of its own. With beta = 0, c is not read.
  */
 #include <stddef.h>
@@ -510,7 +510,7 @@ static int merge_parts(const struct Job *job, const struct Segment *segment, int
     return 1;
 }
 
-void smm_d_23x23x23_nn_deterministic_vector_94a928(struct Job *job, void *workspace)
+void smm_d_23x23x23_nn_deterministic_vector_59131d(struct Job *job, void *workspace)
 {
     real *sums = (real *)((char *)workspace + -(uintptr_t)workspace % CACHE_LINE);
     const long long tasks = job->tasks, claim = job->claim;

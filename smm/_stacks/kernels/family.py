@@ -90,7 +90,10 @@ class Kernel:
     target: Target
     parameters: Parameters
     hinted: bool = False
-    """Whether entries mark the blocks that the cache need not keep. See `_stacks/hints.py`."""
+    """Whether entries mark the blocks that the cache need not keep. See `_stacks/hints.py`.
+
+    On the CPU: whether blocks of c are fetched ahead too, which pays if each has one entry.
+    """
     padded: bool = False
     """Whether segments of zeros may fill up the table."""
     config: KernelConfig = dataclasses.field(init=False, compare=False, repr=False)

@@ -144,7 +144,8 @@ class Vector(Parameters):
             distance = round_up(ceil_div(self.prefetch_bytes, a_bytes + b_bytes), batch or 1)
             iterations = patches * k_tiles * (depth // unroll)
             locality = 3 if 2 * (a_bytes + b_bytes) <= _LEVEL_1_BYTES else 2
-            prefetches = tuple(_prefetch(size, iterations, locality) for size in (a_bytes, b_bytes))
+            sizes = a_bytes, b_bytes, m * n * problem.itemsize
+            prefetches = tuple(_prefetch(size, iterations, locality) for size in sizes)
 
         sum_bytes = rows * reals * vectors * lanes * real_bytes
         packed_bytes = (packed_b_reals + rows * packed_a_stride) * real_bytes
