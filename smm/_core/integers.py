@@ -23,7 +23,8 @@ def round_up(value: int, multiple: int) -> int:
 def starts_of(lengths: NDArray[Any], dtype: DTypeLike = np.int64) -> NDArray[Any]:
     """Return where pieces of these lengths start when laid end to end, and where the last ends."""
     starts = np.zeros(len(lengths) + 1, dtype)
-    np.cumsum(lengths, dtype=dtype, out=starts[1:])
+    starts[1:] = lengths  # A sum that converts as it goes takes a copy.
+    np.cumsum(starts, out=starts)
     return starts
 
 

@@ -104,8 +104,8 @@ def in_order(
     indices: NDArray[np.int64], name: str, given: Any, found: Array,
 ) -> Values:  # fmt: skip
     """Return a copy of a user's placed data, with its blocks sorted and the repeats added up."""
-    keys = block_rows * len(columns) + indices
-    if np.all(keys[1:] > keys[:-1]):
+    above, below = block_rows[:-1], block_rows[1:]
+    if np.all((above < below) | (above == below) & (indices[:-1] < indices[1:])):
         pattern = Pattern.from_host(device, rows, columns, block_rows, indices)
         check_elements(name, found, pattern.elements)
         return Values(pattern, _kept(device, given, found, copy=True))

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from smm._core.checks import check_scalar, check_switch
 from smm._core.errors import SmmValueError
 from smm._matrix.operators import M, as_scalar, checked_alike, operation, promoted
@@ -23,9 +21,8 @@ def add(A: M, B: M, *, alpha: complex = 1, beta: complex = 1) -> M:
         return A._add(B, alpha, beta, dtype=dtype)
     if alpha or beta:
         return (A if alpha else B)._mapped(alpha or beta, dtype=dtype)
-    none = np.empty(0, np.int32)
     with A._queue() as queue:
-        pattern = Pattern.from_host(queue.device, a.pattern.rows, a.pattern.columns, none, none)
+        pattern = Pattern.empty(queue.device, a.pattern.rows, a.pattern.columns)
         return A._with(Values.empty(queue, pattern, dtype))
 
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from smm._core.arrays import Array
+from smm._core.arrays import Array, common_dtype
 from smm._core.errors import SmmTypeError, SmmValueError
-from smm._core.libraries import is_device_array
-from smm._matrix.conversions import host_array, placed
+from smm._core.libraries import is_device_array, operand
+from smm._devices.device import Device
+from smm._matrix.conversions import host_array
 from smm._sparse import flat
 from smm._sparse.elementwise import weighted
 from smm._sparse.values import Values
@@ -17,7 +18,7 @@ def scaled(values: Values, rows: Any, cols: Any) -> Values:
     """The result has the matrix's precision, and is complex if the matrix or a factor is."""
     pattern, device = values.pattern, values.pattern.device
     sides = ("rows", rows, pattern.rows.extent), ("cols", cols, pattern.columns.extent)
-    factors = [_factors(*side, device.name) for side in sides]
+    factors = [_factors(*side, device) for side in sides]
     dtype = values.dtype
     if any(each and each.dtype.kind == "c" for each in factors):
         dtype = np.promote_types(dtype, np.complex64)
@@ -30,14 +31,15 @@ def scaled(values: Values, rows: Any, cols: Any) -> Values:
         return weighted(queue, values, widened[0], widened[1], dtype)
 
 
-def _factors(name: str, given: Any, count: int, device: str) -> Array | None:
+def _factors(name: str, given: Any, count: int, device: Device) -> Array | None:
     if given is None:
         return None
     if isinstance(given, int | float | complex):
         raise SmmTypeError(f"{name} is {given}; pass a vector, or use {given} * A")
-    if not is_device_array(given):
-        given = host_array(name, given, takes_integers=True)
-    _, found = placed(name, given, device)
+    if is_device_array(given) and not device.is_host:
+        common_dtype(found := operand(name, given))  # The queue refuses one from another GPU.
+    else:
+        found = device.upload(host_array(name, given, takes_integers=True))
     if found.shape != (count,):
         raise SmmValueError(
             f"{name} has shape {found.shape}; pass a vector of {count} factors, one for each of "

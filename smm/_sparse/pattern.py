@@ -39,9 +39,9 @@ class Pattern:
     ) -> Self:
         """Build a pattern from the rows and columns of its blocks, in sorted order."""
         check_block_count(len(indices))
+        indptr = starts_of(lengths := np.bincount(block_rows, minlength=len(rows)))
+        offsets = starts_of(rows.host_sizes.repeat(lengths) * columns.host_sizes.take(indices))
         block_rows, indices = block_rows.astype(np.int32), indices.astype(np.int32)
-        indptr = starts_of(np.bincount(block_rows, minlength=len(rows)))
-        offsets = starts_of(rows.host_sizes[block_rows] * columns.host_sizes[indices])
         arrays = map(device.upload, (indptr, block_rows, indices, offsets[:-1]))
         pattern = cls(device, rows, columns, int(offsets[-1]), *arrays)
         return pattern.knowing(host_indptr=indptr, host_indices=indices)

@@ -13,7 +13,7 @@ from smm._sparse.elementwise import beside, blocks_of_either, over_blocks
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
 
-_DIAGONAL_PIECE = 64
+_DIAGONAL_PIECE = 32
 """Short, since each element takes a search."""
 
 
