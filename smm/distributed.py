@@ -21,9 +21,10 @@ from smm._distributed.exchange import to_owners
 from smm._distributed.partition import Partition, partition_of, share_evenly
 from smm._distributed.product import multiply_rows
 from smm._matrix import conversions
+from smm._matrix.block_array import operation
 from smm._matrix.functions import allclose, vdot
 from smm._matrix.matrix import BlockMatrix, hull
-from smm._matrix.operators import Matrix, aligned, length_of, operation
+from smm._matrix.operators import Matrix, aligned, length_of
 from smm._matrix.products import checked_update, matmul, returned
 from smm._sparse.axis import Axis, checked_sizes
 from smm._sparse.values import Values

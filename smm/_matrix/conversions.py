@@ -108,7 +108,7 @@ def in_order(
     if np.all((above < below) | (above == below) & (indices[:-1] < indices[1:])):
         pattern = Pattern.from_host(device, rows, columns, block_rows, indices)
         check_elements(name, found, pattern.elements)
-        return Values(pattern, _kept(device, given, found, copy=True))
+        return Values(pattern, kept(device, given, found, copy=True))
     offsets = starts_of(rows.host_sizes[block_rows] * columns.host_sizes[indices])
     check_elements(name, found, int(offsets[-1]))
     with queue_for(device, given, found) as queue:
@@ -118,11 +118,11 @@ def in_order(
 def with_data(pattern: Pattern, data: Any, *, copy: bool) -> Values:
     home, found = placed("data", data, pattern.device.name)
     check_elements("data", found, pattern.elements)
-    return Values(pattern, _kept(home, data, found, copy=copy))
+    return Values(pattern, kept(home, data, found, copy=copy))
 
 
-def _kept(device: Device, given: Any, found: Array, *, copy: bool) -> Array:
-    """Return a placed array as a matrix's data. What has crossed the link is a copy already."""
+def kept(device: Device, given: Any, found: Array, *, copy: bool) -> Array:
+    """Return a placed array as data to keep. What has crossed the link is a copy already."""
     if is_device_array(given) != found.on_device:
         return found
     with queue_for(device, given, found) as queue:

@@ -1,4 +1,4 @@
-"""Block matrices in .npz files. docs/block-matrices.md gives the format."""
+"""Block matrices and tensors in .npz files. Their pages in docs/ give the formats."""
 
 import codecs
 import io
@@ -7,9 +7,10 @@ import os
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,9 @@ from smm._devices.registry import chosen_device
 from smm._matrix import conversions
 from smm._sparse.values import Values
 
-FORMAT, VERSION = "smm-block-matrix", 1
+Arrays = dict[str, Any]
+Built = TypeVar("Built")
+
 _ARRAYS = ("row_sizes", "col_sizes", "indptr", "indices", "data")
 _BYTES_AT_ONCE, _MOST_HEADER_BYTES = 2**18, 2**14
 _DAMAGE = (
@@ -30,52 +33,85 @@ _DAMAGE = (
 """What reading an archive raises, and what parsing an array's header does."""
 
 
+class Format(NamedTuple):
+    kind: str
+    """The class that is saved in it."""
+    name: str
+    version: int
+
+
+MATRIX, TENSOR = _FORMATS = (
+    Format("BlockMatrix", "smm-block-matrix", 1),
+    Format("BlockTensor", "smm-block-tensor", 1),
+)
+
+
 def save(values: Values, name: Any) -> None:
+    write(name, MATRIX, dict(zip(_ARRAYS, conversions.to_blocks(values), strict=True)))
+
+
+def load(name: Any, device: str | None) -> Values:
+    def build(arrays: Arrays, device: str) -> Values:
+        row_sizes, col_sizes, indptr, indices, data = (arrays[key] for key in _ARRAYS)
+        return conversions.from_blocks(row_sizes, col_sizes, indptr, indices, data, device)
+
+    return read(name, MATRIX, build, device)
+
+
+def write(name: Any, form: Format, arrays: Arrays) -> None:
     path = _path(name)
-    arrays: dict[str, Any] = dict(zip(_ARRAYS, conversions.to_blocks(values), strict=True))
     try:
         with rewriting(path) as temporary, temporary.open("wb") as file:
-            np.savez(file, format=FORMAT, version=VERSION, **arrays)
+            np.savez(file, format=form.name, version=form.version, **arrays)
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
         raise SmmError(f"cannot write {path}: {error.strerror}; choose another path") from error
 
 
-def load(name: Any, device: str | None) -> Values:
+def read(
+    name: Any, form: Format, build: Callable[[Arrays, str], Built], device: str | None
+) -> Built:
+    """Return what `build` makes of a file's arrays on a device. Its errors then name the file."""
     path = _path(name)
     try:
         arrays = read_arrays(path)
     except SmmValueError:
         _check_no_other_format(path)
         raise
-    if str(arrays.get("format")) != FORMAT and {"format", "shape", "data"} <= arrays.keys():
-        raise _other_format(path, "a SciPy matrix", "from_scipy", "scipy.sparse.load_npz")
-    if str(arrays.get("format")) != FORMAT:
-        raise SmmValueError(
-            f"{path} is not a saved BlockMatrix; it holds {', '.join(arrays) or 'nothing'}. Read "
-            "it with numpy.load, and use from_dense or from_blocks"
-        )
-    version = str(arrays.get("version"))
-    if not version.isdecimal() or int(version) < 1:
-        raise SmmValueError(f"{path} is damaged: its version is {version[:20]}; save it again")
-    if int(version) > VERSION:
-        raise SmmValueError(
-            f"{path} has format version {version}, but this smm reads version "
-            f"{VERSION}; upgrade smm"
-        )
+    _check_format(path, form, arrays)
     device = chosen_device(device).name
     try:
-        row_sizes, col_sizes, indptr, indices, data = (arrays[key] for key in _ARRAYS)
-        data = data.astype(data.dtype.newbyteorder("="), copy=False)
-        return conversions.from_blocks(row_sizes, col_sizes, indptr, indices, data, device)
+        arrays["data"] = arrays["data"].astype(arrays["data"].dtype.newbyteorder("="), copy=False)
+        return build(arrays, device)
     except KeyError as error:
         raise SmmValueError(f"{path} is damaged: {error} is missing; save it again") from None
     except (SmmValueError, SmmTypeError, SmmIndexError) as error:
         raise SmmValueError(f"{path} is inconsistent: {error}") from None
 
 
-def read_arrays(path: Path) -> dict[str, Any]:
+def _check_format(path: Path, form: Format, arrays: Arrays) -> None:
+    found = next((each for each in _FORMATS if each.name == str(arrays.get("format"))), None)
+    if found is None and {"format", "shape", "data"} <= arrays.keys():
+        raise _other_format(path, "a SciPy matrix", "from_scipy", "scipy.sparse.load_npz")
+    if found is None:
+        raise SmmValueError(
+            f"{path} is not a saved {form.kind}; it holds {', '.join(arrays) or 'nothing'}. Read "
+            "it with numpy.load, and use from_dense or from_blocks"
+        )
+    if found is not form:
+        raise SmmValueError(f"{path} is a saved {found.kind}; use {found.kind}.load")
+    version = str(arrays.get("version"))
+    if not version.isdecimal() or int(version) < 1:
+        raise SmmValueError(f"{path} is damaged: its version is {version[:20]}; save it again")
+    if int(version) > form.version:
+        raise SmmValueError(
+            f"{path} has format version {version}, but this smm reads version "
+            f"{form.version}; upgrade smm"
+        )
+
+
+def read_arrays(path: Path) -> Arrays:
     """Return all arrays of an .npz file. It never unpickles."""
     try:
         with zipfile.ZipFile(path) as archive:

@@ -15,13 +15,9 @@ from smm._core.checks import check_switch
 from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError, host_memory
 from smm._devices.registry import named_device
 from smm._matrix import assembly, conversions, files, scipy_formats
+from smm._matrix.block_array import as_scalar, operation
 from smm._matrix.dense import LEFT, times_dense, times_vector
-from smm._matrix.operators import (
-    Matrix,
-    as_scalar,
-    checked_factors,
-    operation,
-)
+from smm._matrix.operators import Matrix, checked_factors
 from smm._sparse import flat, reductions
 from smm._sparse.gathering import submatrix
 from smm._sparse.reblocking import reblocked

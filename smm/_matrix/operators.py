@@ -1,73 +1,36 @@
 """What both kinds of matrix share: their properties, their operators, and the checks of those."""
 
-import cmath
-import functools
 import math
-import numbers
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar, ParamSpec, Self, TypeVar, cast
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from smm._core.arrays import Array
-from smm._core.checks import check_dtype, check_eps, check_factor, check_scalar
-from smm._core.errors import SmmTypeError, SmmValueError, host_memory
-from smm._devices.device import Queue
+from smm._core.checks import check_eps
+from smm._core.errors import SmmTypeError
+from smm._devices.device import Device
+from smm._matrix.block_array import BlockArray, check_same, operation
 from smm._matrix.scaling import scaled
-from smm._sparse import elementwise, flat
+from smm._sparse import elementwise, reductions
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 M = TypeVar("M", bound="Matrix")
 
-_HUGE, _STEP = 2.0**1000, 2.0**64
 
-
-def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Mark a public call on matrices.
-
-    As with NumPy's `__array_function__`, an argument of another kind may take the call over.
-    """
-
-    @functools.wraps(function)
-    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        for each in (*arguments, *options.values()):
-            if hasattr(type(each), "_take_over"):
-                return cast("Result", cast("Any", each)._take_over(function, arguments, options))
-        try:
-            return function(*arguments, **options)
-        except MemoryError:
-            with host_memory():  # Only here, since entering it takes microseconds.
-                raise
-
-    return call
-
-
-class Matrix(ABC):
+class Matrix(BlockArray):
     """`_values` has the whole matrix's axes, and the blocks that this process holds."""
 
-    __array_ufunc__ = None  # So that NumPy leaves `numpy.float64(2) * A` to this class.
-    _kind: ClassVar[str]
+    _number_remedy = ", or add c * A.identity_like() to shift the diagonal"
     _values: Values
 
     @property
     def shape(self) -> tuple[int, int]:
         """In elements."""
         return self._values.pattern.rows.extent, self._values.pattern.columns.extent
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._values.dtype
-
-    @property
-    def device(self) -> str:
-        """Such as "cpu" or "cuda:0"."""
-        return self._values.pattern.device.name
 
     @property
     def row_sizes(self) -> NDArray[np.int32]:
@@ -80,15 +43,6 @@ class Matrix(ABC):
         return self._values.pattern.columns.host_sizes.view()
 
     @property
-    @abstractmethod
-    def nblocks(self) -> int:
-        """The number of stored blocks."""
-
-    def copy(self) -> Self:
-        """Return an equal matrix that a later `out=` does not affect. It costs nothing."""
-        return object.__new__(type(self))._become(self)
-
-    @property
     def T(self) -> Self:
         """The transpose."""
         return self._transpose(conjugates=False)
@@ -97,31 +51,6 @@ class Matrix(ABC):
     def H(self) -> Self:
         """The conjugate transpose."""
         return self._transpose(conjugates=True)
-
-    @property
-    def real(self) -> Self:
-        """The real parts, in the real dtype of this precision."""
-        return self._part(imaginary=False)
-
-    @property
-    def imag(self) -> Self:
-        """The imaginary parts; of a real matrix, zeros in the same blocks."""
-        return self._part(imaginary=True)
-
-    @operation
-    def conj(self) -> Self:
-        """Return the complex conjugate."""
-        return self._mapped(operation="conjugate") if self.dtype.kind == "c" else self._unchanged()
-
-    @operation
-    def astype(self, dtype: DTypeLike) -> Self:
-        """Return the matrix in another dtype. A complex one becomes real only through `real`."""
-        wanted = np.dtype(check_dtype("dtype", dtype))
-        if self.dtype.kind == "c" and wanted.kind != "c":
-            raise SmmTypeError(
-                f"dtype is {wanted}, which would drop the imaginary parts; use A.real.astype"
-            )
-        return self._unchanged() if wanted == self.dtype else self._mapped(dtype=wanted)
 
     @operation
     def filter(self, eps: float) -> Self:
@@ -165,85 +94,47 @@ class Matrix(ABC):
             f"a dense array cannot stand left of a {self._kind}; use (A.T @ dense.T).T"
         )
 
-    @operation
-    def __add__(self, other: Self) -> Self:
-        return self._add(other, 1, 1)
+    @property
+    def _data(self) -> Array:
+        return self._values.data
 
-    @operation
-    def __sub__(self, other: Self) -> Self:
-        return self._add(other, 1, -1)
+    @property
+    def _device(self) -> Device:
+        return self._values.pattern.device
 
-    @operation
-    def __radd__(self, other: Any) -> Any:
-        raise _no_term(other, self._kind)
-
-    __rsub__ = __radd__
-
-    def __neg__(self) -> Self:
-        return self * -1
-
-    @operation
-    def __mul__(self, factor: complex) -> Self:
-        if isinstance(factor, Matrix):
-            raise SmmTypeError(
-                "* takes a number; use @ for the product of two matrices, or multiply for that of "
-                "their elements"
-            )
-        factor, dtype = promoted("the factor", factor, self.dtype)
-        return self._mapped(factor, dtype=dtype)
-
-    __rmul__ = __mul__
-
-    @operation
-    def __truediv__(self, divisor: complex) -> Self:
-        number = check_scalar("the divisor", divisor, is_complex=True)
-        if number == 0 or cmath.isinf(1 / number):
-            raise SmmValueError(f"the divisor is {divisor}, which has no reciprocal; use another")
-        if max(abs(number.real), abs(number.imag)) > _HUGE and cmath.isfinite(number):
-            return self / _STEP / (number / _STEP)  # Its reciprocal would lose digits, or vanish.
-        factor, dtype = promoted("1 / divisor", 1 / number, self.dtype)
-        return self._mapped(factor, dtype=dtype)
-
-    def __array__(self, *arguments: Any, **options: Any) -> Any:
-        raise SmmTypeError(
-            f"a {self._kind} does not become an array by itself; call a BlockMatrix's to_dense()"
-        )
-
-    def __copy__(self) -> Self:
-        return self.copy()
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self.copy()
-
-    def _queue(self, stream: Any = None, *arrays: Array) -> AbstractContextManager[Queue]:
-        return self._values.pattern.device.matrix_queue(stream, *arrays)
-
-    def _mapped(self, factor: complex = 1, **options: Any) -> Self:
-        """Return a function of each element, given the options of `flat.combine`."""
-        values = self._values
-        with self._queue() as queue:
-            data = flat.combine(queue, values.data, factor, **options)
-            return self._with(Values(values.pattern, data))
+    def _with_data(self, data: Array) -> Self:
+        return self._with(Values(self._values.pattern, data))
 
     def _unchanged(self) -> Self:
         with self._queue() as queue:
             return self._with(elementwise.unchanged(queue, self._values))
 
-    @operation
-    def _part(self, *, imaginary: bool) -> Self:
-        if self.dtype.kind != "c" and not imaginary:
-            return self._unchanged()
-        dtype = np.dtype(self.dtype.char.lower())
-        return self._mapped(operation="imaginary" if imaginary else "", dtype=dtype)
+    def _emptied(self, dtype: np.dtype[Any]) -> Self:
+        own = self._values.pattern
+        with self._queue() as queue:
+            pattern = Pattern.empty(queue.device, own.rows, own.columns)
+            return self._with(Values.empty(queue, pattern, dtype))
+
+    def _check_alike(self, other: Any) -> None:
+        checked_alike(self, other)
 
     def _add(self, other: Self, alpha: complex, beta: complex, **options: Any) -> Self:
         if not isinstance(other, Matrix):
-            raise _no_term(other, self._kind)
+            raise self._no_term(other)
         x, y = aligned(self, other)
         with x._queue() as queue:
             return x._with(
                 elementwise.add(queue, x._values, beta, y._values, alpha=alpha, **options)
             )
+
+    def _vdot(self, other: Self) -> complex:
+        with self._queue() as queue:
+            return reductions.vdot(queue, self._values, other._values)
+
+    def _is_close(self, other: Self, rtol: float, atol: float, *, equal_nan: bool) -> bool:
+        x, y = self._values, other._values
+        with self._queue() as queue:
+            return reductions.are_close(queue, x, y, rtol, atol, equal_nan=equal_nan)
 
     def _beside(self, other: Self) -> tuple[Self, Self]:
         """Return this matrix and another of equal sizes, with each block in the same process."""
@@ -252,10 +143,6 @@ class Matrix(ABC):
     def _shown(self, place: str) -> str:
         blocks = f"{self.nblocks} of {len(self.row_sizes)} x {len(self.col_sizes)} blocks"
         return f"<{self._kind} {self.shape}, {blocks}, {self.dtype} on {place}>"
-
-    def _become(self, other: Self) -> Self:
-        vars(self).update(vars(other))
-        return self
 
     @abstractmethod
     def _with(self, values: Values) -> Self:
@@ -295,35 +182,6 @@ def aligned(A: M, B: M) -> tuple[M, M]:
     """Check two matrices likewise, and return them with their blocks side by side."""
     checked_alike(A, B)
     return A._beside(B)
-
-
-def promoted(name: str, factor: Any, dtype: np.dtype[Any]) -> tuple[complex, np.dtype[Any]]:
-    """Return a user's factor and the dtype of its products, which an imaginary part widens."""
-    if dtype.kind != "c" and check_scalar(name, factor, is_complex=True).imag:
-        dtype = np.promote_types(dtype, np.complex64)
-    return check_factor(name, factor, dtype), dtype
-
-
-def _no_term(term: Any, kind: str) -> SmmTypeError:
-    remedy = f"pass a {kind}"
-    if isinstance(term, numbers.Number):
-        remedy += ", also to start a sum, or add c * A.identity_like() to shift the diagonal"
-    return SmmTypeError(
-        f"a {kind} has no sum with an object of type {type(term).__name__}; {remedy}"
-    )
-
-
-def as_scalar(value: complex, dtype: np.dtype[Any]) -> complex:
-    """Return a sum as the Python type that matches a dtype."""
-    return complex(value) if dtype.kind == "c" else float(value.real)
-
-
-def check_same(what: str, name: str, value: Any, other_name: str, other: Any) -> None:
-    if value != other:
-        kind, remedy = (
-            (SmmTypeError, "use one dtype") if what == "dtype" else (SmmValueError, "move one")
-        )
-        raise kind(f"{name} has {what} {value}, but {other_name} has {other}; {remedy}")
 
 
 def length_of(norms: ArrayLike) -> float:

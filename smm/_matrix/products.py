@@ -4,12 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from smm._core.checks import check_eps, check_scale, check_switch
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._devices.device import Queue
+from smm._matrix.block_array import check_same, operation
 from smm._matrix.dense import DensePlan, has_dense, matmul_dense
 from smm._matrix.matrix import BlockMatrix
-from smm._matrix.operators import M, Matrix, check_same, checked_pair, operation
+from smm._matrix.operators import M, Matrix, checked_pair
 from smm._sparse.axis import Axis
 from smm._sparse.elementwise import add, filtered
 from smm._sparse.pattern import Pattern
@@ -179,16 +182,22 @@ def checked_update(
     op_a: Any = "N", op_b: Any = "N",
 ) -> Update:  # fmt: skip
     ops, axes = _checked_ops(A, B, op_a, op_b)
-    alpha, beta = check_scale("alpha", alpha, A.dtype), check_scale("beta", beta, A.dtype)
+    options = checked_options(A.dtype, alpha, beta, out, eps, keep_pattern)
     if out is not None:
         _check_axes(checked_pair(A, out, ("A", "out"))[1].pattern, "out", ops, axes)
-    elif beta != 0:
+    return Update(*options, ops, axes)
+
+
+def checked_options(
+    dtype: np.dtype[Any], alpha: Any, beta: Any, out: Any, eps: Any, keep_pattern: Any
+) -> tuple[complex, complex, float, bool]:
+    """Return alpha, beta, eps and keep_pattern, of a product or a contraction."""
+    alpha, beta = check_scale("alpha", alpha, dtype), check_scale("beta", beta, dtype)
+    if beta != 0 and out is None:
         raise SmmValueError(f"beta is {beta}, but there is no out to scale; pass out")
-    is_kept = check_switch("keep_pattern", keep_pattern)
-    update = Update(alpha, beta, check_eps(eps), is_kept, ops, axes)
-    if update.keep_pattern and out is None:
+    if (is_kept := check_switch("keep_pattern", keep_pattern)) and out is None:
         raise SmmValueError("keep_pattern needs out, whose pattern it keeps")
-    return update
+    return alpha, beta, check_eps(eps), is_kept
 
 
 def _checked_ops(A: Any, B: Any, op_a: Any, op_b: Any) -> tuple[Ops, tuple[Axis, Axis]]:
