@@ -13,11 +13,15 @@ from smm._matrix.products import MatmulPlan, matmul, plan_matmul
 from smm._stacks.once import multiply_stack
 from smm._stacks.plans import PlanInfo, StackPlan, plan_stack
 from smm._stacks.sources import render
+from smm._tensor.einsum import EinsumPlan, einsum, plan_einsum
+from smm._tensor.tensor import BlockTensor
 
 __all__ = [
     "BlockMatrix",
+    "BlockTensor",
     "CompileError",
     "DeviceError",
+    "EinsumPlan",
     "MatmulPlan",
     "PlanInfo",
     "SmmError",
@@ -29,10 +33,12 @@ __all__ = [
     "bmm",
     "dbcsr",
     "distributed",
+    "einsum",
     "matmul",
     "multiply_stack",
     "multiply_tasks",
     "pack",
+    "plan_einsum",
     "plan_matmul",
     "plan_stack",
     "plan_tasks",

@@ -35,7 +35,10 @@ MATRIX = """
 NAMES = {
     "smm": """
         __version__; dbcsr; distributed; SmmError; CompileError; DeviceError
-        StackPlan; PlanInfo; TaskPlan; BlockMatrix; MatmulPlan
+        StackPlan; PlanInfo; TaskPlan; BlockMatrix; MatmulPlan; BlockTensor; EinsumPlan
+        einsum(subscripts, A, B, *, alpha=1, beta=0, out=None, eps=0, keep_pattern=False, \
+            conj_a=False, conj_b=False)
+        plan_einsum(subscripts, A, B, *, conj_a=False, conj_b=False, pattern=None)
         multiply_stack(a, b, c, stack, *, alpha=1, beta=1, op_a='N', op_b='N', \
             deterministic=True, check=True, device=None, stream=None)
         plan_stack(a, b, c, stack, *, op_a='N', op_b='N', deterministic=True, device=None, \
@@ -76,6 +79,14 @@ NAMES = {
         with_blocks(rows, cols, blocks, *, add=False); submatrix(block_rows, block_cols)
         reblock(row_sizes, col_sizes=None)
     """,
+    "EinsumPlan": "__call__(A, B)",
+    "BlockTensor": """
+        from_blocks(sizes, coords, data, *, device=None)
+        from_dense(dense, sizes, *, eps=0, device=None); load(path, *, device=None); save(path)
+        shape; sizes; nblocks; dtype; device; coords; data; with_data(data, *, copy=True)
+        to_blocks(); to_dense(); to(device); to_matrix(row_modes); transpose(axes)
+        copy(); real; imag; conj(); astype(dtype); norm(); filter(eps)
+    """,
     "DistributedMatrix": f"""{MATRIX}
         scatter(matrix, comm=None, *, device=None)
         from_local(part, comm=None, *, owners=None, device=None)
@@ -92,6 +103,8 @@ OWNERS = {
     "PlanInfo": (smm.PlanInfo, "api"),
     "MatmulPlan": (smm.MatmulPlan, "block-matrices"),
     "BlockMatrix": (smm.BlockMatrix, "block-matrices"),
+    "EinsumPlan": (smm.EinsumPlan, "tensors"),
+    "BlockTensor": (smm.BlockTensor, "tensors"),
     "DistributedMatrix": (smm.distributed.DistributedMatrix, "distributed"),
 }
 
@@ -268,6 +281,13 @@ def test_the_arrays_of_a_saved_matrix_stay(tmp_path):
     with np.load(tmp_path / "matrix") as arrays:
         assert (arrays["format"], arrays["version"]) == ("smm-block-matrix", 1)
         assert set(arrays) == keys("format version row_sizes col_sizes indptr indices data")
+
+
+def test_the_arrays_of_a_saved_tensor_stay(tmp_path):
+    smm.BlockTensor.from_dense([[1.0]], [[1], [1]], device="cpu").save(tmp_path / "tensor")
+    with np.load(tmp_path / "tensor") as arrays:
+        assert (arrays["format"], arrays["version"]) == ("smm-block-tensor", 1)
+        assert set(arrays) == keys("format version sizes_0 sizes_1 coords data")
 
 
 def test_the_c_header_stays(command, tmp_path):

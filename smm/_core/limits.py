@@ -17,3 +17,12 @@ MAX_FILE_BYTES = 64 * 2**20
 
 MAX_FACTOR_ELEMENTS = 2**32 - 1
 """The most stored elements in a block matrix that is multiplied: products hold 32-bit offsets."""
+
+MAX_MODES = 16
+"""The most modes of a tensor."""
+
+MAX_HOST_BLOCKS = 100_000_000
+"""The most products that the host lists for a contraction, and blocks for a conversion."""
+
+MAX_TENSOR_ELEMENTS = 2**56
+"""Beyond all memory, and low enough that no offset in bytes overflows."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -231,6 +232,18 @@ def _new_plan(arrays: Sequence[Array], request: _Request, device: Any, stream: A
                 raise
             warn_once(f"host arrays are copied to {home.name}, since {error}")
     return TaskPlan(home, request, _kept_gpu_launch(home, request, stream))
+
+
+def launch_of_own(
+    queue: Queue, columns: NDArray[np.int64], lengths: tuple[int, int, int], dtype: np.dtype[Any],
+    op_a: str, op_b: str, *, keep: bool,
+) -> StackLaunch | None:  # fmt: skip
+    """Return the launch for tasks that smm has listed itself, with a row for each field."""
+    request = _Request(columns.T, None, lengths, dtype, op_a, op_b, True)
+    if queue.device.is_host:
+        return _cpu_launch(queue.device, request, None)
+    tasks = replace(queue.device.upload(columns), shape=columns.T.shape, strides=columns.T.strides)
+    return _gpu_launch(queue, request, tasks, check=True, keep=keep, stream=None)
 
 
 def _cpu_launch(cpu: Device, request: _Request, stream: Any) -> StackLaunch | None:

@@ -4,9 +4,8 @@ import math
 from typing import Any, TypeVar
 
 from smm._core.checks import check_scalar, check_switch
-from smm._core.errors import SmmValueError
+from smm._core.errors import SmmTypeError, SmmValueError
 from smm._matrix.block_array import BlockArray, as_scalar, operation, promoted
-from smm._matrix.operators import checked_alike
 
 Blocks = TypeVar("Blocks", bound=BlockArray)
 
@@ -42,10 +41,10 @@ def allclose(
 
 
 def _check_alike(A: Any, B: Any) -> None:
-    if isinstance(A, BlockArray):
-        A._check_alike(B)
-    else:
-        checked_alike(A, B)  # It names the kind to pass.
+    if not isinstance(A, BlockArray):
+        kind = B._kind if isinstance(B, BlockArray) else "BlockMatrix"
+        raise SmmTypeError(f"A has type {type(A).__name__}; pass a {kind}")
+    A._check_alike(B)
 
 
 def _tolerance(name: str, value: Any) -> float:

@@ -154,7 +154,8 @@ class Matrix(BlockArray):
 
 def checked_pair(first: Any, second: Any, names: Sequence[str] = "AB") -> tuple[Values, Values]:
     """Return the values of two matrices of one kind and dtype on one device."""
-    kind = getattr(first, "_kind", None) or getattr(second, "_kind", "BlockMatrix")
+    leader = first if isinstance(first, Matrix) else second
+    kind = leader._kind if isinstance(leader, Matrix) else "BlockMatrix"
     for name, matrix in (names[0], first), (names[1], second):
         if not isinstance(matrix, Matrix) or matrix._kind != kind:
             raise SmmTypeError(f"{name} has type {type(matrix).__name__}; pass a {kind}")

@@ -1,0 +1,1 @@
+"""Block-sparse tensors, and their contractions."""

@@ -1,0 +1,70 @@
+"""The one way to a contraction. It chooses the method."""
+
+import math
+
+from smm._core.errors import SmmValueError
+from smm._core.log import logger
+from smm._devices.device import Queue
+from smm._tensor.by_elements import by_elements
+from smm._tensor.by_matrices import by_matrices, fits_matrices
+from smm._tensor.by_tasks import by_tasks
+from smm._tensor.keys import Integers
+from smm._tensor.layouts import CPU_PRICES, GPU_PRICES, Prices, cheapest, layouts_of
+from smm._tensor.pairs import Pairs, Partners, find_partners, list_pairs
+from smm._tensor.problem import Method, Problem
+from smm._tensor.subscripts import Subscripts, among, besides
+
+_MATRIX_PAIRS, _MATRIX_PAIRS_PER_BLOCK = 50_000, 2
+"""Listing so many pairs takes the host longer than it takes to set two matrices up."""
+_LEAST_BATCH = 4
+
+
+def plan_contraction(queue: Queue, problem: Problem, *, keep: bool) -> Method:
+    """With `keep` the method serves any queue, many times. Else it lives while this one is open."""
+    if queue.is_capturing:
+        raise SmmValueError(
+            "a contraction must wait for its lists, which the capture of a CUDA graph forbids; "
+            "make a plan beforehand"
+        )
+    partners = find_partners(problem)
+    if _matrices_pay(problem, partners) and fits_matrices(problem):
+        method = by_matrices(queue, problem, keep=keep)
+    else:
+        method = _from_pairs(queue, problem, list_pairs(problem, partners), keep)
+    logger.debug(
+        "contraction by %s on %s: %d pairs give %d blocks", method.name, queue.device.name,
+        partners.total, len(method.result),
+    )  # fmt: skip
+    return method
+
+
+def _from_pairs(queue: Queue, problem: Problem, pairs: Pairs, keep: bool) -> Method:
+    a, b, count = problem.a, problem.b, len(pairs.in_a)
+    modes = Subscripts(*map(problem.long, (a.letters, b.letters, problem.letters)))
+    extents: dict[str, Integers] = {
+        letter: operand.structure.extents[operand.letters.index(letter)][blocks]
+        for operand, letters, blocks in (
+            (a, modes.a, pairs.in_a),
+            (b, besides(modes.b, modes.a), pairs.in_b),
+        )
+        for letter in letters
+    }
+    means = {letter: int(each.sum()) / max(count, 1) for letter, each in extents.items()}
+    prices = CPU_PRICES if queue.device.is_host else GPU_PRICES
+    if _elements_pay(modes, means, prices):
+        return by_elements(queue, problem, pairs)
+    elements = [each.structure.elements for each in (a, b, pairs.c)]
+    layouts = layouts_of(modes, a.conjugates, b.conjugates)
+    layout = cheapest(layouts, means, count, elements, prices)
+    return by_tasks(queue, problem, pairs, extents, layout, keep=keep)
+
+
+def _matrices_pay(problem: Problem, partners: Partners) -> bool:
+    blocks = len(problem.a.structure) + len(problem.b.structure)
+    return partners.total > _MATRIX_PAIRS + _MATRIX_PAIRS_PER_BLOCK * blocks
+
+
+def _elements_pay(modes: Subscripts, means: dict[str, float], prices: Prices) -> bool:
+    """Tell whether a batch is long, and a task would cost more than its multiply-adds."""
+    batch = math.prod(means[letter] for letter in among(among(modes.a, modes.b), modes.c))
+    return batch >= _LEAST_BATCH and math.prod(means.values()) <= batch * prices.task

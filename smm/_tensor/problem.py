@@ -1,0 +1,88 @@
+"""What a contraction is planned from, and what each method makes of that."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smm._core.arrays import Array
+from smm._devices.device import Device, Queue
+from smm._tensor.keys import Integers
+from smm._tensor.permutation import Side, Step, rearranging
+from smm._tensor.structure import Mode, Structure
+
+
+class Operand(NamedTuple):
+    """A structure whose modes have letters. The result is one too."""
+
+    letters: str
+    structure: Structure
+    conjugates: bool = False
+    norms: NDArray[np.float64] | None = None
+    """Of its blocks, if small products are to be skipped."""
+
+    def axes(self, letters: str) -> list[int]:
+        return [self.letters.index(letter) for letter in letters]
+
+    def coords(self, letters: str) -> Integers:
+        return self.structure.coords.take(self.axes(letters), axis=0)
+
+    def fused(self, letters: str) -> Integers:
+        """Return the product of each block's extents along some modes."""
+        found: Integers = self.structure.extents.take(self.axes(letters), axis=0).prod(axis=0)
+        return found
+
+    def arranging(
+        self,
+        device: Device,
+        order: str,
+        offsets: Integers | None = None,
+        *,
+        is_result: bool = False,
+    ) -> Step:
+        """Return what puts the modes into an order, and the blocks at offsets; or the way back."""
+        side = Side(self.structure.offsets[:-1] if offsets is None else offsets, self.axes(order))
+        return rearranging(
+            device, self.structure, side, is_source=is_result, conjugates=self.conjugates
+        )
+
+
+class Problem(NamedTuple):
+    a: Operand
+    b: Operand
+    letters: str
+    """Of the result."""
+    modes: dict[str, Mode]
+    dtype: np.dtype[Any]
+    pattern: Structure | None = None
+    """The blocks that the result must have, and no others."""
+    threshold: float = 0.0
+    """The products that are skipped for one block of the result add up to less than this."""
+
+    @property
+    def result_modes(self) -> tuple[Mode, ...]:
+        return tuple(self.modes[letter] for letter in self.letters)
+
+    def counts(self, letters: str) -> list[int]:
+        return [len(self.modes[letter]) for letter in letters]
+
+    def long(self, letters: str) -> str:
+        """Leave out the modes whose sizes are at most 1. Their place in a block means nothing."""
+        return "".join(letter for letter in letters if self.modes[letter].largest > 1)
+
+
+class Method(NamedTuple):
+    """A planned contraction: three arrangements around a product of matrices."""
+
+    name: str
+    result: Structure
+    arrange_a: Step
+    arrange_b: Step
+    multiply: Callable[[Queue, Array, Array, complex], Array]
+    arrange_c: Step
+
+    def __call__(self, queue: Queue, a: Array, b: Array, alpha: complex = 1) -> Array:
+        """Return the result's data, given that of the operands."""
+        product = self.multiply(queue, self.arrange_a(queue, a), self.arrange_b(queue, b), alpha)
+        return self.arrange_c(queue, product)
