@@ -16,7 +16,7 @@ from emulator.device import memory_at
 from scipy import sparse
 
 import smm
-from smm._bench.calls import batches, once, task_batches, tasks
+from smm._bench.calls import batches, contractions, once, task_batches, tasks
 from smm._bench.calls.generated import GENERATED
 from smm._bench.inputs.squares import Square
 from smm._bench.inputs.tasks import fused
@@ -30,8 +30,10 @@ QUICK = {
     "once": "once 5x7x3 --entries 70",
     "bmm": "bmm 5x7x3 --working-set 20kB",
     "tasks": "tasks tasks.npy",
+    "einsum": "einsum contraction.npz",
 }
 CALLS = {"once": ("checked", "unchecked", "planned"), "bmm": ("bmm",), "tasks": ("planned", "once")}
+CALLS["einsum"] = CALLS["tasks"]
 CALLS["task-batches"] = "whole", "device"
 IN_BATCHES = "task-batches molecule --rows 4 --block-sizes 2,3 --batch 7"
 TASKS = [
@@ -43,6 +45,16 @@ TASKS = [
     (5, 7, 3, 9, 8, 90),
 ]
 """Some share a shape or a block of c, two are empty, and c has gaps."""
+CONTRACTION = {
+    "subscripts": "jhi,kjh->kih",
+    "sizes_h": [2, 1],
+    "sizes_i": [3, 0, 5],
+    "sizes_j": [4, 2, 6],
+    "sizes_k": [7, 2],
+    "coords_a": [[1, 0, 2], [0, 0, 2], [0, 1, 0], [1, 0, 1], [2, 1, 0]],
+    "coords_b": [[1, 0, 0], [0, 1, 0], [1, 1, 0], [0, 0, 1], [1, 2, 0]],
+}
+"""It has a batch, needs permutations, and has blocks that are empty or meet no other."""
 TORCH = ["torch"] * bool(importlib.util.find_spec("torch"))
 
 
@@ -50,6 +62,7 @@ TORCH = ["torch"] * bool(importlib.util.find_spec("torch"))
 def timer(command):
     """Returns the status, the lines and the results."""
     np.save("tasks.npy", TASKS)
+    np.savez("contraction.npz", **CONTRACTION)
 
     def run(arguments, device="cpu"):
         status, lines, _ = command("timer", f"{arguments} --device {device} --repeat 1 --json j")
@@ -81,7 +94,7 @@ def test_a_task_may_be_longer_than_a_block_of_a_stack(timer):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("mode", QUICK)
 def test_a_card_is_timed_beside_pytorch_and_cublas(cuda, timer, mode, dtype):
-    has_blas = mode == "bmm" or (mode == "tasks" and "float" in dtype)
+    has_blas = mode == "bmm" or (mode != "once" and "float" in dtype)
     outcome = timer(f"{QUICK[mode]} --dtype {dtype}", "cuda")
     assert_timed(outcome, mode, TORCH + ["blas"] * has_blas)
 
@@ -293,6 +306,20 @@ def test_a_small_error_in_any_block_or_gap_of_c_is_noticed(timer, monkeypatch, p
     assert (status, lines[-2]) == (1, "ERROR tasks.npy max_error 1e-12 in once")
 
 
+def test_a_contraction_that_forgets_to_permute_is_noticed(timer, monkeypatch):
+    def erring(subscripts, A, B):
+        C = smm.einsum(subscripts, A, B)
+        return C.with_data(C.transpose([2, 1, 0]).data)
+
+    monkeypatch.setattr(contractions, "einsum", erring)
+    status, lines, _ = timer(f"{QUICK['einsum']} --baseline none")
+    assert (status, lines[-2].endswith("in once")) == (1, True)
+
+
+def test_a_generated_contraction_with_permutations_is_timed(timer):
+    assert_timed(timer("einsum crossed --baseline none"), "einsum")
+
+
 def test_tasks_are_counted_rightly(timer):
     _, _, (result,) = timer(f"{QUICK['tasks']} --atomic --dtype complex64 --baseline none")
     assert (result["tasks"], result["shapes"], result["schedule"]) == (6, 5, "atomic")
@@ -392,6 +419,7 @@ def test_an_interrupted_run_keeps_its_results(timer, monkeypatch):
         ("once --baseline blas", "is not one of"),
         ("tasks sector", "not a file, a triplet or one of mixed"),
         ("tasks 65536x65536x1", "c would have 4,294,967,296 elements"),
+        ("einsum sector", "not a file or one of mixed"),
         ("tasks absent.npy", "cannot read absent.npy"),
         ("5x5x5 bmm", "first argument"),
         ("bmm --json same --csv same", "named twice"),

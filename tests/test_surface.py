@@ -13,6 +13,7 @@ import smm
 from smm._commands import (
     generate,
     time_batches,
+    time_contractions,
     time_once,
     time_packing,
     time_products,
@@ -121,6 +122,7 @@ FLAGS = {
     "timer once": (time_once, f"{CALLS} entries atomic", "timer"),
     "timer bmm": (time_batches, f"{CALLS} working-set", "timer"),
     "timer tasks": (time_tasks, f"{CALLS} atomic", "timer"),
+    "timer einsum": (time_contractions, CALLS, "timer"),
     "timer task-batches": (time_task_batches, f"{CALLS} rows block-sizes batch", "timer"),
     "timer pack": (
         time_packing,
@@ -155,6 +157,10 @@ REPORTS = {
     "tasks 5x5x5 --baseline none": (
         CALL_REPORT,
         f"{CALL_RESULT} case schedule tasks shapes planned_ms once_ms",
+    ),
+    "einsum mixed --baseline none": (
+        CALL_REPORT,
+        f"{CALL_RESULT} case subscripts tasks shapes planned_ms once_ms",
     ),
     "task-batches --rows 2": (
         CALL_REPORT,

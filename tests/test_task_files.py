@@ -117,7 +117,6 @@ def test_the_fused_tasks_give_the_elements_of_einsum(subscripts):
         ({"subscripts": "ab,bc"}, "write one string"),
         ({"subscripts": "aa,bc->ac"}, "only once"),
         ({"subscripts": "ab,bc->az"}, "neither tensor has z"),
-        ({"subscripts": "ab,bc->abc"}, "mode b cannot be fused"),
         ({"subscripts": "ab,bc->a"}, "mode c cannot be fused"),
         ({"sizes_a": [2, -3]}, "sizes_a[1] is -3"),
         ({"sizes_a": [2.5, 3]}, "dtype float64"),

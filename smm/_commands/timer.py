@@ -9,6 +9,7 @@ _MODES = {
     "bmm": "time_batches",
     "tasks": "time_tasks",
     "task-batches": "time_task_batches",
+    "einsum": "time_contractions",
     "pack": "time_packing",
     "unpack": "time_packing",
     "matmul": "time_products",

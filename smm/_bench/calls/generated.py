@@ -56,9 +56,20 @@ def _thin(rng: np.random.Generator) -> Contraction:
     return Contraction("xw", "awc", "xac", sizes, *coords)
 
 
+def _crossed(rng: np.random.Generator) -> Contraction:
+    """An edge of a PEPS's environment times a site, whose summed modes lie apart in both."""
+    edge, leg = _bond(rng) // 4 + 1, np.array([2, 3, 2])
+    sizes = {"a": edge, "c": edge} | dict.fromkeys("bdrst", leg)
+    a, b, c, d = np.ogrid[:_CHARGES, :3, :_CHARGES, :3]
+    coords = np.argwhere(a + b == c + d), np.argwhere(np.indices([3] * 5).sum(axis=0) == 5)
+    return Contraction("abcd", "drbst", "racst", sizes, *coords)
+
+
 GENERATED: dict[str, Callable[[np.random.Generator], Contraction]] = {
     "mixed": _mixed,
     "sectors": _sectors,
     "thin": _thin,
     "gemm": lambda rng: gemm(Triplet(2048, 2048, 2048)),
 }
+CONTRACTIONS = {"mixed": _mixed, "sectors": _sectors, "thin": _thin, "crossed": _crossed}
+"""Those for `einsum`."""

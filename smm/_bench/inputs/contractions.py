@@ -32,6 +32,10 @@ class Contraction:
     """A row for each stored block, and a column for each mode."""
     coords_b: NDArray[np.int64]
 
+    @property
+    def subscripts(self) -> str:
+        return f"{self.modes_a},{self.modes_b}->{self.modes_c}"
+
 
 def read_contraction(path: Path) -> Contraction:
     arrays = read_arrays(path)

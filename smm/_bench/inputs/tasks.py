@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from smm._bench.inputs.contractions import Contraction, read_contraction
 from smm._core.checks import check_range
 from smm._core.errors import SmmError, SmmValueError
-from smm._core.integers import starts_of
+from smm._core.integers import ranges, starts_of
 from smm._core.limits import MAX_INDEX
 from smm._core.memo import remembered
 from smm._grouped.tasks import TaskRuns, check_tasks_form
+from smm._tensor.subscripts import among, besides
 
 _MOST_TASKS = 10_000_000
 
@@ -95,39 +96,54 @@ def check_length(name: str, length: float) -> None:
         )
 
 
-def fused(contraction: Contraction) -> TaskList:
-    """Return a task for each pair of blocks that meet, in the order of a's blocks.
+def fused_orders(contraction: Contraction) -> tuple[str, str, str]:
+    """Return the modes of a, b and c in the order that makes each block a batch of matrices."""
+    batch, rows, summed, columns = _groups(contraction)
+    return batch + rows + summed, batch + summed + columns, batch + rows + columns
 
-    Each block is taken to be a matrix already: a's free modes by the summed ones, and those by b's
-    free modes. Blocks lie end to end, those of a and b in the order of their coordinates' rows.
-    """
-    modes_a, modes_b, sizes = contraction.modes_a, contraction.modes_b, contraction.sizes
-    summed = [mode for mode in modes_a if mode in modes_b]
-    if odd := set(modes_a) ^ set(modes_b) ^ set(contraction.modes_c):
+
+def _groups(contraction: Contraction) -> tuple[str, str, str, str]:
+    a, b, c = contraction.modes_a, contraction.modes_b, contraction.modes_c
+    if lone := (set(a) ^ set(b)) - set(c):
         raise SmmValueError(
-            f"the mode {min(odd)} cannot be fused; each must be in two of a, b and the result"
+            f"the mode {min(lone)} cannot be fused; each must be in at least two of a, b and the "
+            "result"
         )
+    return among(among(a, b), c), besides(a, b), besides(a, c), besides(b, a)
 
-    def split(name: str, modes: str, coords: NDArray[np.int64]) -> tuple[NDArray[Any], ...]:
-        """Return for each block: its free and summed coordinates, their extents, and its offset."""
-        extents = np.stack([sizes[x][coords[:, place]] for place, x in enumerate(modes)], axis=1)
-        free = [place for place, mode in enumerate(modes) if mode not in summed]
-        inner = [modes.index(mode) for mode in summed]
-        width, depth = (extents[:, some].prod(axis=1, dtype=float) for some in (free, inner))
-        check_length(name, (width.clip(1) * depth.clip(1)).sum())
-        width, depth = width.astype(np.int64), depth.astype(np.int64)
-        return coords[:, free], coords[:, inner], width, depth, starts_of(width * depth)
 
-    rows, inner_a, m, k, offsets_a = split("a", modes_a, contraction.coords_a)
-    columns, inner_b, n, _, offsets_b = split("b", modes_b, contraction.coords_b)
+def fused(contraction: Contraction) -> TaskList:
+    """Return a task for each pair of blocks that meet and each index of their batch, in a's order.
+
+    Each block is taken to have the order of `fused_orders` already. Blocks lie end to end, those of
+    a and b in the order of their coordinates' rows, and those of c in ascending order.
+    """
+    batch, rows, summed, columns = _groups(contraction)
+
+    def split(name: str, modes: str, coords: NDArray[np.int64], free: str) -> list[NDArray[Any]]:
+        """Return for each block: its kept and shared coordinates, three extents, and its offset."""
+        sizes = {x: contraction.sizes[x][coords[:, place]] for place, x in enumerate(modes)}
+        groups = ([np.ones(len(coords)), *map(sizes.__getitem__, x)] for x in (batch, free, summed))
+        extents = np.array([np.prod(group, axis=0) for group in groups])
+        check_length(name, extents.clip(1).prod(axis=0).sum())
+        places = (coords[:, [*map(modes.index, batch + some)]] for some in (free, summed))
+        extents = extents.astype(np.int64)
+        return [*places, *extents, starts_of(extents.prod(axis=0))]
+
+    kept_a, inner_a, h, m, k, in_a = split("a", contraction.modes_a, contraction.coords_a, rows)
+    kept_b, inner_b, _, n, _, in_b = split("b", contraction.modes_b, contraction.coords_b, columns)
     left, right = _pairs(*np.split(_ranks(np.concatenate([inner_a, inner_b])), [len(m)]))
-    m, n, k = m[left], n[right], k[left]
+    h, m, n, k = h[left], m[left], n[right], k[left]
 
-    results = _ranks(rows)[left] * len(columns) + _ranks(columns)[right]
+    results = _ranks(kept_a)[left] * len(kept_b) + _ranks(kept_b)[right]
     _, firsts, blocks = np.unique(results, return_index=True, return_inverse=True)
-    check_length("c", (m * n)[firsts].sum(dtype=float))
-    offsets_c = starts_of((m * n)[firsts])[blocks]
-    return checked_tasks(np.stack([m, n, k, offsets_a[left], offsets_b[right], offsets_c], axis=1))
+    check_length("c", (h * m * n)[firsts].sum(dtype=float))
+    check_count(h.sum())
+    in_c = starts_of((h * m * n)[firsts])[blocks]
+    tasks = np.stack([m, n, k, in_a[left], in_b[right], in_c], axis=1).repeat(h, axis=0)
+    if batch:
+        tasks[:, 3:] += ranges(0, h)[:, None] * tasks[:, [0, 2, 0]] * tasks[:, [2, 1, 1]]
+    return checked_tasks(tasks)
 
 
 def _ranks(coords: NDArray[np.int64]) -> NDArray[Any]:
