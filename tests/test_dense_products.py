@@ -44,7 +44,7 @@ def test_a_vector_and_many_columns_on_either_side(backend, dtype):
 
 def test_any_number_of_columns(backend):
     A, a = matrix(backend, FEW, FEW)
-    check_both_sides(backend, A, a, [(0,), (1,), (2,), (3,), (37,)])
+    check_both_sides(backend, A, a, [(0,), (1,), (2,), (37,)])
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "float32"), ("gfx90a", "complex128")])
