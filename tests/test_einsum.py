@@ -152,6 +152,7 @@ def test_the_method_follows_the_work(cpu):
     assert method("ij,jk->ik", [50, 60]) == "tasks"
     assert method("ij,ij->ij", [50, 60]) == "elements"
     assert method("ij,jk->ik", [2] * 45) == "matrices"
+    assert method("ij,kl->ijkl", [1] * 16) == "tasks"  # Its pairs share no block of the result.
 
 
 def test_limits_are_for_each_mode_and_memory_follows_the_blocks(cpu):

@@ -10,12 +10,13 @@ from smm._tensor.by_matrices import by_matrices, fits_matrices
 from smm._tensor.by_tasks import by_tasks
 from smm._tensor.keys import Integers
 from smm._tensor.layouts import CPU_PRICES, GPU_PRICES, Prices, cheapest, layouts_of
-from smm._tensor.pairs import Pairs, Partners, find_partners, list_pairs
+from smm._tensor.pairs import Pairs, Partners, find_partners, list_pairs, row_lengths
 from smm._tensor.problem import Method, Problem
 from smm._tensor.subscripts import Subscripts, among, besides
 
-_MATRIX_PAIRS, _MATRIX_PAIRS_PER_BLOCK = 50_000, 2
+_MATRIX_PAIRS = 50_000
 """Listing so many pairs takes the host longer than it takes to set two matrices up."""
+_PAIRS_PER_BLOCK, _MOST_LISTED_PAIRS = 4, 10_000_000
 _LEAST_BATCH = 4
 
 
@@ -60,8 +61,12 @@ def _from_pairs(queue: Queue, problem: Problem, pairs: Pairs, keep: bool) -> Met
 
 
 def _matrices_pay(problem: Problem, partners: Partners) -> bool:
-    blocks = len(problem.a.structure) + len(problem.b.structure)
-    return partners.total > _MATRIX_PAIRS + _MATRIX_PAIRS_PER_BLOCK * blocks
+    """Matrices spare the host the pairs, but not the blocks, so many pairs must share each."""
+    a, b = problem.a, problem.b
+    if partners.total <= _MATRIX_PAIRS + _PAIRS_PER_BLOCK * (len(a.structure) + len(b.structure)):
+        return False
+    most_sharing = min(row_lengths(problem, each).mean() for each in (a, b))
+    return most_sharing >= _PAIRS_PER_BLOCK or partners.total > _MOST_LISTED_PAIRS
 
 
 def _elements_pay(modes: Subscripts, means: dict[str, float], prices: Prices) -> bool:

@@ -76,6 +76,13 @@ def list_pairs(problem: Problem, partners: Partners) -> Pairs:
     return Pairs(Operand(letters, result), in_a, in_b, in_c)
 
 
+def row_lengths(problem: Problem, operand: Operand) -> Integers:
+    """Return for each block how many differ from it only in summed modes, itself included."""
+    kept = among(operand.letters, problem.letters)
+    rows, _ = ranked(keys_of(operand.coords(kept), problem.counts(kept)))
+    return np.bincount(rows)[rows]
+
+
 def check_count(products: float) -> None:
     if products > MAX_HOST_BLOCKS:
         raise SmmValueError(
@@ -88,9 +95,7 @@ def _without_small(problem: Problem, in_a: Integers, in_b: Integers) -> tuple[In
     """Skip as a matrix product does: a block of the result sums at most one row of A."""
     a, b = problem.a, problem.b
     assert a.norms is not None and b.norms is not None
-    kept_modes = among(a.letters, problem.letters)
-    rows, _ = ranked(keys_of(a.coords(kept_modes), problem.counts(kept_modes)))
-    least = problem.threshold / np.bincount(rows)[rows]
+    least = problem.threshold / row_lengths(problem, a)
     with np.errstate(all="ignore"):
         kept = ~(a.norms[in_a] * b.norms[in_b] < least[in_a])
     return in_a[kept], in_b[kept]
