@@ -134,6 +134,20 @@ def emulated(_emulator, monkeypatch):
 
 
 @pytest.fixture
+def emulate(monkeypatch):
+    """Emulates an architecture as cuda:0. Returns that, and the sources that it will load."""
+
+    def start(arch):
+        backend, sources = EmulatedDevice(arch, seed=1), set()
+        load, backend.name = backend.load, "cuda:0"
+        backend.load = lambda source: sources.add(source.text) or load(source)
+        monkeypatch.setitem(registry._opened, "cuda:0", backend)
+        return backend, sources
+
+    return start
+
+
+@pytest.fixture
 def cpu():
     return registry.named_device("cpu")
 

@@ -7,7 +7,6 @@ import weakref
 import numpy as np
 import pytest
 from cases import assert_close, compiler_or_skip, get, put, random_array, seeded
-from emulator import EmulatedDevice
 from hypothesis import given
 from hypothesis import strategies as st
 from matrices import FEW, MANY, assert_equals, blocky, matrix, norms_of
@@ -16,7 +15,6 @@ from scipy import sparse
 import smm
 from smm import BlockMatrix
 from smm._core.checks import DTYPES
-from smm._devices import registry
 from smm._spgemm.blockwise import tasks
 
 axes = st.one_of(
@@ -362,12 +360,8 @@ def test_a_wrong_call_names_its_cause(call, kind, message):
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "gfx90a"])
-def test_other_architectures_are_right_on_the_emulator_and_compile(arch, monkeypatch):
-    backend, sources = EmulatedDevice(arch, seed=1), set()
-    load = backend.load
-    monkeypatch.setitem(registry._opened, "cuda:0", backend)
-    backend.name = "cuda:0"
-    backend.load = lambda source: sources.add(source.text) or load(source)
+def test_other_architectures_are_right_on_the_emulator_and_compile(arch, emulate):
+    backend, sources = emulate(arch)
     for dtype, sizes in (("float64", FEW), ("complex64", [3, 40])):
         A, a = matrix(backend, sizes, sizes, dtype, 0.8)
         assert_equals(smm.matmul(A, A.H, eps=1e-20) + A, a @ a.conj().T + a, 43)

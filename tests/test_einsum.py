@@ -62,10 +62,11 @@ def check(backend, subscripts, sizes, way, dtype="float64", conj_a=False, conj_b
     text, conjugates = str(subscripts), {"conj_a": conj_a, "conj_b": conj_b}
     expected = np.einsum(text, a.conj() if conj_a else a, b.conj() if conj_b else b)
     terms = np.prod([sum(sizes[mode]) or 1 for mode in sizes if mode not in subscripts.c])
+    alpha = 1 - 2j if "complex" in dtype else -2
     with by(way):
-        C = smm.einsum(text, A, B, alpha=-2, **conjugates)
+        C = smm.einsum(text, A, B, alpha=alpha, **conjugates)
         plan = smm.plan_einsum(text, A, B, pattern=P, **conjugates)
-    assert_holds(C, -2 * expected, 2 * terms)
+    assert_holds(C, alpha * expected, 2 * terms)
     assert np.array_equal(grid_of(C), np.einsum(text, grid_of(A), grid_of(B)))
     for factor in (1, 2):
         assert_holds(C := plan(A * factor, B), factor * expected * (p != 0), 2 * terms)
@@ -97,6 +98,7 @@ SIZES = {
         ("hizj,hjk,hizk", 0, "tasks", "float64"),
         ("ikjl,lmk,jmi", 7, "tasks", "float64"),
         ("kilj,jlkm,lmi", "elements", "elements", "complex64"),
+        ("ji,ji,ji", "elements", "elements", "complex64"),
         ("jhli,hkmj,mhikl", "matrices", "matrices", "float64"),
     ],
 )

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from cases import assert_close, compiler_or_skip, get, put, random_array, seeded
-from emulator import EmulatedDevice
 from hypothesis import given
 from hypothesis import strategies as st
 from matrices import (
@@ -25,7 +24,6 @@ import smm
 from smm import BlockMatrix
 from smm._core.checks import DTYPES
 from smm._core.libraries import look_at
-from smm._devices import registry
 from smm._sparse import flat
 
 
@@ -233,12 +231,8 @@ def every_operation(device, dtype):
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "float32"), ("gfx90a", "complex128")])
-def test_other_architectures_are_right_on_the_emulator_and_compile(arch, dtype, monkeypatch):
-    backend, sources = EmulatedDevice(arch, seed=1), set()
-    load = backend.load
-    monkeypatch.setitem(registry._opened, "cuda:0", backend)
-    backend.name = "cuda:0"
-    backend.load = lambda source: sources.add(source.text) or load(source)
+def test_other_architectures_are_right_on_the_emulator_and_compile(arch, dtype, emulate):
+    backend, sources = emulate(arch)
     every_operation(backend, dtype)
     assert compiler_or_skip(backend.target).compile("\n".join(sources))
 

@@ -7,7 +7,6 @@ from unittest import mock
 import numpy as np
 import pytest
 from cases import compiler_or_skip, get, put, seeded
-from emulator import EmulatedDevice
 from hypothesis import given
 from hypothesis import strategies as st
 from matrices import densities, dtypes, seeds
@@ -126,12 +125,8 @@ def every_kernel(device, dtype):
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "float32"), ("gfx90a", "complex128")])
-def test_other_architectures_are_right_on_the_emulator_and_compile(arch, dtype, monkeypatch):
-    backend, sources = EmulatedDevice(arch, seed=1), set()
-    load = backend.load
-    monkeypatch.setitem(registry._opened, "cuda:0", backend)
-    backend.name = "cuda:0"
-    backend.load = lambda source: sources.add(source.text) or load(source)
+def test_other_architectures_are_right_on_the_emulator_and_compile(arch, dtype, emulate):
+    backend, sources = emulate(arch)
     every_kernel(backend, dtype)
     assert compiler_or_skip(backend.target).compile("\n".join(sources))
 
@@ -147,6 +142,30 @@ def test_a_plan_runs_through_each_gpus_back_end(request, fixture, name):
     (A, a), (B, b) = (tensor(registry.named_device(name), SIZES, seed=seed) for seed in (0, 1))
     plan = smm.plan_einsum("ijk,ljm->kmil", A, B)
     assert_holds(plan(A, B) + plan(2 * A, B), 3 * np.einsum("ijk,ljm->kmil", a, b), 6)
+
+
+def test_a_plan_is_captured_in_a_graph_that_outlives_it(driver, monkeypatch):
+    gpu, stream = registry.named_device("cuda"), driver.new_stream()
+    A, a = tensor(gpu, SIZES)
+    plan, data = smm.plan_einsum("ijk,ljm->kmil", A, A), A.to_blocks()[2].copy()
+    with monkeypatch.context() as patch:
+        patch.setattr("smm._devices.cuda.device.current_stream", lambda *_: stream)
+        driver.begin_capture(stream)
+        C = plan(A, A)
+        with pytest.raises(ValueError, match="make a plan beforehand"):
+            smm.einsum("ijk,ljm->kmil", A, A)
+        graph = driver.end_capture(stream)
+    del plan
+    results = []
+    for factor in 2, 3:
+        with gpu.queue(stream) as queue:
+            queue.copy(A._data, gpu.upload(factor * data))
+        graph.replay(driver.stream(stream))
+        smm.synchronize()
+        results.append(C.transpose(range(4)))
+    for factor, result in zip((4, 9), results, strict=True):
+        assert_holds(result, factor * np.einsum("ijk,ljm->kmil", a, a), 20)
+    graph.destroy()
 
 
 def build(sizes=([1, 2], [3]), coords=((1, 0),), data=(0.0,) * 6):
