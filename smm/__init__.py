@@ -1,5 +1,8 @@
 """Batched small-matrix multiplication through generated GPU and CPU kernels."""
 
+import importlib as _importlib
+from typing import Any as _Any
+
 from smm import dbcsr, distributed
 from smm._batches.bmm import bmm
 from smm._core.errors import CompileError, DeviceError, SmmError
@@ -47,3 +50,10 @@ __all__ = [
     "unpack",
     "vdot",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    """Import `smm.torch`, and so PyTorch, only at its first use."""
+    if name != "torch":
+        raise AttributeError(f"module 'smm' has no attribute {name!r}")
+    return _importlib.import_module("smm.torch")

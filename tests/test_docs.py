@@ -12,14 +12,16 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page, on_gpu):
-    """Return a page's Python blocks. Those that import PyTorch need a GPU."""
+    """Return a page's Python blocks. Those that put something on "cuda" need a GPU."""
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [block for block in blocks if ("import torch" in block) == on_gpu]
+    return [block for block in blocks if ('device="cuda"' in block) == on_gpu]
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p, False)], ids=lambda p: p.name)
 def test_the_examples_run(page):
     program = "\n".join(examples(page, on_gpu=False))
+    if "import torch" in program:
+        pytest.importorskip("torch")
     if "mpi4py" in program:
         on_ranks(2, "-m", "mpi4py", "-c", program)
     else:

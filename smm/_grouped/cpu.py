@@ -29,6 +29,7 @@ class CpuTaskLaunch(StackLaunch):
         self._shares = shares = share_out(runs, dtype, thread_count())
         if coefficients is not None and runs.order is not None:
             coefficients = coefficients[runs.order]
+        self._tasks = runs.columns, coefficients
         self._bound = {
             "columns": device.upload(runs.columns),
             "count": runs.columns.shape[1],
@@ -57,6 +58,10 @@ class CpuTaskLaunch(StackLaunch):
             queue, a=a, b=b, c=c, alpha=alpha, overwrites=overwrites, partials=partials,
             tickets=tickets,
         )  # fmt: skip
+
+    def tasks(self, queue: Queue) -> tuple[NDArray[np.int64], NDArray[Any] | None]:
+        """Return the tasks that add something, with a row for each field; and their factors."""
+        return self._tasks
 
     def _launch_on(self, threads: int) -> Launch:
         if threads not in self._launches:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from smm._core.arrays import Array
 from smm._core.integers import ceil_div
@@ -80,7 +81,7 @@ class SortedTasks(StackLaunch):
 
         summed = config.staged.tile.engine.summed
         self._launches = PerQueue(bind, values, summed, tickets, keep=keep)
-        self._is_covered = is_covered
+        self._is_covered, self._lists, self._coefficients = is_covered, lists, coefficients
 
     def __call__(
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
@@ -91,3 +92,8 @@ class SortedTasks(StackLaunch):
             beta = 1
         for launch in launches:
             launch(queue, a=a, b=b, c=c, alpha=alpha, beta=beta)
+
+    def tasks(self, queue: Queue) -> tuple[NDArray[np.int64], NDArray[Any] | None]:
+        """Wait for the tasks that add something, with a row for each field; and their factors."""
+        columns, places = self._lists.tasks(queue)
+        return columns, queue.download(self._coefficients)[places] if self._coefficients else None

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.arrays import Array
-from smm._core.integers import ceil_div, round_up
+from smm._core.integers import ceil_div, ranges, round_up
 from smm._devices.device import Device, Queue
 from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._grouped.kernels import CLASSES, grouped_config
@@ -60,6 +60,18 @@ class Lists(NamedTuple):
         words = queue.download(self.tally.view(0, _TALLY_WORDS))
         classes = words[2:].reshape(len(CLASSES), -1).tolist()
         return Tally(int(words[0]), int(words[1]), [Class(*each) for each in classes])
+
+    def tasks(self, queue: Queue) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        """Read back the tasks that add something, with a row for each field; and their places."""
+        table, classes = queue.download(self.segments), self.wait(queue).classes
+        segments = np.concatenate([table[x.first_segment :][: x.segments] for x in classes])
+        # Each segment of a run names all of its terms.
+        runs = segments[np.unique(segments.view(np.int32)[:, 2], return_index=True)[1]]
+        first, end, m, n = runs.view(np.int32)[:, 2:6].T
+        terms = queue.download(self.terms)[ranges(first, end - first)]
+        m, n, c = (each.repeat(end - first) for each in (m, n, runs[:, 0]))
+        k, places = terms.view(np.int32)[:, 6:].T
+        return np.stack([m, n, k, terms[:, 0], terms[:, 1], c])[:, k > 0], places[k > 0]
 
 
 def upper_bounds(device: Device, count: int) -> list[Class]:

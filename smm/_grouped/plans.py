@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from smm._core.arrays import Array, check_apart, common_dtype
 from smm._core.checks import as_integers, check_factor, check_switch
 from smm._core.errors import CompileError, SmmError, SmmTypeError, SmmValueError, host_memory
+from smm._core.handles import with_handle
 from smm._core.libraries import for_numpy, is_device_array, look_at, note_written, operand
 from smm._core.log import warn_once
 from smm._devices.device import Device, Queue
@@ -50,7 +51,7 @@ class TaskPlan:
     """
 
     def __init__(self, device: Device, request: _Request, launch: StackLaunch | None) -> None:
-        self._device, self._launch = device, launch
+        self._device, self._launch, self._ops = device, launch, (request.op_a, request.op_b)
         self._dtype, self._lengths = request.dtype, request.lengths
         self._form = (*(each * self._dtype.itemsize for each in self._lengths), *[self._dtype] * 3)
 
@@ -182,7 +183,7 @@ def plan_tasks(
     with host_memory():
         arrays = _buffers(a, b, c)
         request = _request(arrays, tasks, coefficients, op_a, op_b, deterministic)
-        return _new_plan(arrays, request, device, stream)
+        return with_handle(_new_plan(arrays, request, device, stream), arrays[2].shape)
 
 
 def _buffers(a: Any, b: Any, c: Any) -> tuple[Array, Array, Array]:
@@ -236,14 +237,16 @@ def _new_plan(arrays: Sequence[Array], request: _Request, device: Any, stream: A
 
 def launch_of_own(
     queue: Queue, columns: NDArray[np.int64], lengths: tuple[int, int, int], dtype: np.dtype[Any],
-    op_a: str, op_b: str, *, keep: bool,
+    op_a: str, op_b: str, *, keep: bool, coefficients: NDArray[Any] | None = None,
 ) -> StackLaunch | None:  # fmt: skip
     """Return the launch for tasks that smm has listed itself, with a row for each field."""
-    request = _Request(columns.T, None, lengths, dtype, op_a, op_b, True)
-    if queue.device.is_host:
-        return _cpu_launch(queue.device, request, None)
-    tasks = replace(queue.device.upload(columns), shape=columns.T.shape, strides=columns.T.strides)
-    return _gpu_launch(queue, request, tasks, check=True, keep=keep, stream=None)
+    device = queue.device
+    request = _Request(columns.T, coefficients, lengths, dtype, op_a, op_b, True)
+    if device.is_host:
+        return _cpu_launch(device, request, None)
+    tasks = replace(device.upload(columns), shape=columns.T.shape, strides=columns.T.strides)
+    factors = None if coefficients is None else device.upload(coefficients)
+    return _gpu_launch(queue, request, tasks, factors, check=True, keep=keep, stream=None)
 
 
 def _cpu_launch(cpu: Device, request: _Request, stream: Any) -> StackLaunch | None:

@@ -95,7 +95,8 @@ class DensePlan:
     def __init__(self, A: Any, B: Any, op_a: Any, op_b: Any) -> None:
         self._pattern, self._kind = _values_of(A).pattern, _kind_of(A._values, B)
         self._roles = Roles(False, check_op("op_a", op_a), check_op("op_b", op_b), "B")
-        times_dense(A._values, B, self._roles)
+        self.shape = look_at(times_dense(A._values, B, self._roles)).shape
+        """Of the result."""
 
     def __call__(self, A: Any, B: Any, *options: Any) -> Any:
         """`options` go to `times_dense`."""

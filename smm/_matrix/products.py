@@ -8,6 +8,7 @@ import numpy as np
 
 from smm._core.checks import check_eps, check_scale, check_switch
 from smm._core.errors import SmmTypeError, SmmValueError
+from smm._core.handles import with_handle
 from smm._devices.device import Queue
 from smm._matrix.block_array import check_same, operation
 from smm._matrix.dense import DensePlan, has_dense, matmul_dense
@@ -117,7 +118,8 @@ def plan_matmul(
     if has_dense(A, B):
         if pattern is not None:
             raise SmmValueError("a product with a dense array is dense; leave pattern out")
-        return MatmulPlan(DensePlan(A, B, op_a, op_b), (A.device, A.dtype))
+        dense = DensePlan(A, B, op_a, op_b)
+        return with_handle(MatmulPlan(dense, (A.device, A.dtype)), dense.shape)
     ops, axes = _checked_ops(A, B, op_a, op_b)
     _check_plannable(A)
     given = None
@@ -128,7 +130,7 @@ def plan_matmul(
         _check_axes(given := pattern._values.pattern, "pattern", ops, axes)
     with A._queue() as queue:
         product = Product(queue, A._values, B._values, pattern=given, ops=ops, keep=True)
-    return MatmulPlan(product, (A.device, A.dtype))
+    return with_handle(MatmulPlan(product, (A.device, A.dtype)), (product.method.result.elements,))
 
 
 def _check_not_read(out: BlockMatrix, A: BlockMatrix, B: BlockMatrix, beta: complex) -> None:

@@ -73,7 +73,7 @@ def multiply_dense(
     (op, n, before, after), sums, factors = form, y, (alpha, beta)
     if any(before):
         given, x = x, queue.scratch(x.shape, x.dtype)
-        _rearrange(queue, given, x, (math.prod(x.shape) // n, n), before)
+        rearrange(queue, given, x, (math.prod(x.shape) // n, n), before)
     is_mixed = x.dtype != a.data.dtype
     if any(after) or (is_mixed and (alpha.imag or beta.imag)):
         sums, factors = queue.scratch(y.shape, y.dtype), (1, 0)
@@ -85,7 +85,7 @@ def multiply_dense(
         _product(queue, a, op, n, x.pointer)(queue, a.data, x, sums, *factors)
     if sums is not y:
         m = math.prod(y.shape) // n
-        _rearrange(queue, sums, y, (n, m) if after.transposes else (m, n), after, alpha, beta)
+        rearrange(queue, sums, y, (n, m) if after.transposes else (m, n), after, alpha, beta)
 
 
 def _product(queue: Queue, a: Values, op: str, n: int, address: int) -> Product:
@@ -105,7 +105,7 @@ def _product(queue: Queue, a: Values, op: str, n: int, address: int) -> Product:
     return product
 
 
-def _rearrange(
+def rearrange(
     queue: Queue, x: Array, y: Array, shape: tuple[int, int], move: Move, alpha: complex = 1,
     beta: complex = 0,
 ) -> None:  # fmt: skip

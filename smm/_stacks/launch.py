@@ -36,6 +36,9 @@ _LEAST_SEGMENT = 32
 class StackLaunch(ABC):
     """A loaded kernel and a stack that is not empty. Any thread may call it, on any queue."""
 
+    entries: Array
+    """Of a plan's stack, in the kernel's order and with any hints."""
+
     @abstractmethod
     def __call__(
         self, queue: Queue, a: Array, b: Array, c: Array, alpha: complex, beta: complex
@@ -99,13 +102,13 @@ class CpuLaunch(StackLaunch):
         work, tiles = problem.flops + _ENTRY_OVERHEAD, config.cache_tiles
         self._program, self._work = device.load(kernel.source), work * count
         if isinstance(runs, FewRuns):
-            self._entries, self._segments = runs
+            self.entries, self._segments = runs
             self._runs, self._slots = runs.segments.shape[0], 0
         else:
             parts = ceil_div(_MOST_PARTS, tiles)
             length = max(_LEAST_SEGMENT, _WORK_PER_SEGMENT // work, ceil_div(count, parts))
             segments = runs.segments(length)
-            self._entries, self._segments = map(device.upload, (runs.entries, segments.table))
+            self.entries, self._segments = map(device.upload, (runs.entries, segments.table))
             self._runs, self._slots = len(runs), segments.slots * tiles
             self._slot_bytes = config.partial_bytes
         self._tasks = self._segments.shape[0] * tiles
@@ -125,11 +128,11 @@ class CpuLaunch(StackLaunch):
         launch = kind(
             self._program,
             threads,
-            entries=self._entries,
+            entries=self.entries,
             segments=self._segments,
             partials=queue.empty(slots * self._slot_bytes, np.uint8) if slots else None,
             tickets=queue.zeros(slots, np.int32) if slots else None,
-            entry_count=self._entries.shape[0],
+            entry_count=self.entries.shape[0],
             **claiming(self._tasks, threads),
         )
         queue.reserve(launch)
@@ -173,7 +176,7 @@ class AtomicLaunch(_GpuLaunch):
                 first = np.arange(0, count, chunk, dtype=np.int32)
                 entries = self._marked(entries, first, np.append(first[1:], np.int32(count)))
             entries = device.upload(entries)
-        tasks = ceil_div(count, chunk)
+        self.entries, tasks = entries, ceil_div(count, chunk)
         stack = {"entries": entries, "entry_count": count, "chunk": chunk, "tasks": tasks}
         self._launch = Launch(self._program, self._grid(tasks), **stack)
 
@@ -207,7 +210,8 @@ class DeterministicLaunch(_SegmentLaunch):
 
     def bind(self, entries: Array, segments: Array, slots: int, runs: int) -> Self:
         """Take over the arrays, whose segments have at most `task_entries`."""
-        config, tasks, self._runs = self._config, segments.shape[0], runs
+        config, tasks = self._config, segments.shape[0]
+        self.entries, self._runs = entries, runs
         launch = partial(
             Launch, self._program, self._grid(tasks), tasks=tasks, entries=entries,
             segments=segments,

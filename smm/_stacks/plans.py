@@ -17,6 +17,7 @@ from smm._core.errors import (
     SmmValueError,
     host_memory,
 )
+from smm._core.handles import with_handle
 from smm._core.libraries import note_written, operand
 from smm._core.limits import MAX_INDEX
 from smm._core.log import warn_once
@@ -67,7 +68,7 @@ class StackPlan:
         once: bool = False,
     ) -> None:
         kernel, problem = choice.kernel, choice.kernel.problem
-        self._device, self._dtype = device, problem.numpy_dtype
+        self._device, self._problem, self._dtype = device, problem, problem.numpy_dtype
         self._shapes = problem.array_shapes(block_counts)
         self._form = (*self._shapes, *[self._dtype] * 3)
         self._launch: StackLaunch | None = None
@@ -167,7 +168,8 @@ def plan_stack(
     """
     with host_memory():
         arrays, problem = checked_arrays(a, b, c, op_a, op_b, deterministic)
-        return new_plan(arrays, problem, stack, device, stream, once=False)
+        plan = new_plan(arrays, problem, stack, device, stream, once=False)
+        return with_handle(plan, arrays[2].shape)
 
 
 def run(
@@ -207,19 +209,22 @@ def new_plan(
     left, right, out = arrays
     home = device_for(device, out, left, right)
     counts = left.shape[0], right.shape[0], out.shape[0]
-
-    def plan_on(home: Device) -> StackPlan:
-        choice = (recent_selector if once else selector)(home.target, home.model).choose(problem)
-        runs = _prepared(home, choice.kernel, stack, counts, stream)
-        return StackPlan(home, choice, runs, counts, once=once)
-
     try:
-        return plan_on(home)
+        return plan_on(home, problem, stack, counts, stream, once=once)
     except CompileError as error:
         if device is not None or not home.is_host or (gpu := default_device()).is_host:
             raise
         warn_once(f"host arrays are copied to {gpu.name}, since {error}")
-        return plan_on(gpu)
+        return plan_on(gpu, problem, stack, counts, stream, once=once)
+
+
+def plan_on(
+    device: Device, problem: Problem, stack: Any, counts: Sequence[int], stream: Any = None, *,
+    once: bool = False,
+) -> StackPlan:  # fmt: skip
+    choice = (recent_selector if once else selector)(device.target, device.model).choose(problem)
+    runs = _prepared(device, choice.kernel, stack, counts, stream)
+    return StackPlan(device, choice, runs, counts, once=once)
 
 
 def _prepared(

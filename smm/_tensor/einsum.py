@@ -4,6 +4,7 @@ from typing import Any
 
 from smm._core.checks import check_switch
 from smm._core.errors import SmmTypeError, SmmValueError, host_memory
+from smm._core.handles import with_handle
 from smm._devices.device import Device, Queue
 from smm._matrix.block_array import check_same
 from smm._matrix.matrix import BlockMatrix
@@ -136,7 +137,8 @@ def plan_einsum(
         problem = problem._replace(pattern=(wanted := _blocks_of("pattern", pattern).structure))
         _check_modes("pattern", problem.letters, wanted, problem.modes)
     with a.device.matrix_queue() as queue:
-        return EinsumPlan(a.device, problem, plan_contraction(queue, problem, keep=True))
+        method = plan_contraction(queue, problem, keep=True)
+    return with_handle(EinsumPlan(a.device, problem, method), (method.result.elements,))
 
 
 def _blocks_of(name: str, tensor: Any) -> Blocks:

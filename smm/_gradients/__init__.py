@@ -1,0 +1,1 @@
+"""The products that differentiate a plan. Nothing here knows PyTorch."""
