@@ -1,6 +1,7 @@
 """Small plans of every kind, each with what NumPy makes of the same operands."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,7 +89,7 @@ def of_blocks(plan, A, B, multiply):
     in_a, in_b, in_c = places_of(A), *([None] * 2 if is_dense else map(places_of, (B, plan(A, B))))
 
     def reference(a, b):
-        dense = multiply(np.append(a, 0)[in_a], b if is_dense else np.append(b, 0)[in_b])
+        dense = multiply(np.pad(a, (0, 1))[in_a], b if is_dense else np.pad(b, (0, 1))[in_b])
         return dense if is_dense else dense[in_c >= 0][np.argsort(in_c[in_c >= 0])]
 
     return Case(plan, flat_data(A), B if is_dense else flat_data(B), reference)
@@ -127,6 +128,15 @@ def of_tensors(backend, dtype, subscripts="iaj,kja->kia", conj_a=False, conj_b=F
     return of_blocks(
         smm.plan_einsum(subscripts, A, B, conj_a=conj_a, conj_b=conj_b), A, B, multiply
     )
+
+
+KINDS = {
+    "stack": of_stack,
+    "tasks": partial(of_tasks, op_b="C", tasks=OVERLAPPING, weighted=True),
+    "sparse": partial(of_matrices, op_a="T"),
+    "dense": partial(of_dense, op_b="T"),
+    "einsum": partial(of_tensors, conj_a=True),
+}
 
 
 def gradient(function, x, cotangent):

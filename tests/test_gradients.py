@@ -1,11 +1,13 @@
 """The three products of every kind of plan, against NumPy. They need no PyTorch."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from cases import assert_close, get, put
 from plans import (
+    KINDS,
     OVERLAPPING,
     arrays,
     expected_products,
@@ -16,10 +18,12 @@ from plans import (
     of_tensors,
 )
 
+import smm
 from smm._core.libraries import operand
+from smm._devices import registry
 from smm._gradients import overlaps
 from smm._gradients.catalogue import form_for
-from smm._gradients.forms import OTHERS
+from smm._gradients.forms import OTHERS, A
 from smm._stacks import hints
 
 REAL, COMPLEX = "float64", "complex128"
@@ -86,3 +90,33 @@ def test_plans_without_work(cpu):
     check(cpu, of_matrices(cpu, REAL, density=0, patterned=True))
     check(cpu, of_dense(cpu, REAL, density=0))
     check(cpu, of_dense(cpu, REAL, op_b="T", vectors=(0,)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_graph_replays_an_adjoint_of_a_dropped_plan(driver, kind):
+    gpu, stream = registry.named_device("cuda"), driver.new_stream()
+    case = KINDS[kind](gpu, REAL)
+    (c,) = arrays(REAL, case.plan._handle.shape)
+    expected, form = expected_products(case, c)[A], form_for(case.plan._handle.number.item())
+    *operands, out = (replace(gpu.upload(x), stream=stream) for x in (case.b, c, case.a))
+
+    def captured(form):
+        driver.begin_capture(stream)
+        try:
+            form(A, *operands, out)
+        finally:
+            graph = driver.end_capture(stream)
+        return graph
+
+    with pytest.raises(ValueError, match="run one beforehand"):
+        captured(form)
+    form(A, *operands, out)
+    assert_close(gpu.download(out), expected, 50)
+    graph = captured(form)
+    del case, form
+    with gpu.queue(stream) as queue:
+        queue.clear(out)
+    smm.synchronize()
+    graph.replay(driver.stream(stream))
+    assert_close(gpu.download(out), expected, 50)
+    graph.destroy()

@@ -9,21 +9,13 @@ from pathlib import Path
 
 import pytest
 from cases import assert_close
-from plans import OVERLAPPING, of_dense, of_matrices, of_stack, of_tasks, of_tensors
+from plans import KINDS, of_dense, of_stack
 from programs import run
 
 import smm
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
-
-KINDS = {
-    "stack": of_stack,
-    "tasks": partial(of_tasks, op_b="C", tasks=OVERLAPPING, weighted=True),
-    "sparse": partial(of_matrices, op_a="T"),
-    "dense": partial(of_dense, op_b="T"),
-    "einsum": partial(of_tensors, conj_a=True),
-}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

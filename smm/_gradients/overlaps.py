@@ -3,6 +3,8 @@
 So the gradients of such blocks are written end to end, and then added up in a fixed order.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,14 +18,18 @@ from smm._sparse.flat import PIECE
 Integers = NDArray[np.int64]
 
 
-def set_apart(
-    offsets: Integers, heights: Integers, widths: Integers
-) -> tuple[Integers, Integers, Integers] | None:
-    """Return None if these blocks, which are not empty, are the same or apart.
+class Apart(NamedTuple):
+    """Distinct blocks, laid end to end."""
 
-    Else return each one's offset when the distinct ones lie end to end, and where those start and
-    end now.
-    """
+    offsets: Integers
+    """Of each task's block there."""
+    elements: int
+    terms: Integers
+    """A `Term` of templates/gradients/overlay.j2 for each distinct block."""
+
+
+def set_apart(offsets: Integers, heights: Integers, widths: Integers) -> Apart | None:
+    """Return None if these blocks, which are not empty, are the same or apart already."""
     order = np.lexsort((widths, heights, offsets))
     blocks = np.stack((offsets, heights, widths)).take(order, axis=1)
     is_new = np.diff(blocks, prepend=-1).any(axis=0)
@@ -31,23 +37,20 @@ def set_apart(
     ends = starts + heights * widths
     if np.all(ends[:-1] <= starts[1:]):
         return None
-    places = np.empty_like(offsets)
-    places[order] = starts_of(ends - starts)[is_new.cumsum() - 1]
-    return places, starts, ends
+    places, moved = starts_of(ends - starts), np.empty_like(offsets)
+    moved[order] = places[is_new.cumsum() - 1]
+    return Apart(moved, int(places[-1]), np.column_stack((starts, ends, places[:-1] - starts)))
 
 
 class Overlay:
-    """Has a product write blocks end to end, and adds each to its stretch of the result."""
+    """Has a product write blocks apart, and adds each to its stretch of the result."""
 
-    def __init__(
-        self, device: Device, start: Start, starts: Integers, ends: Integers, length: int
-    ) -> None:
-        places = starts_of(ends - starts)
-        self._start, self._elements, self._length = start, int(places[-1]), length
+    def __init__(self, device: Device, start: Start, apart: Apart, length: int) -> None:
+        self._start, self._elements, self._length = start, apart.elements, length
+        starts, ends, _ = apart.terms.T
         counts = (ends - 1) // PIECE - starts // PIECE + 1
         pieces = ranges(starts // PIECE, counts)
-        terms = np.column_stack((starts, ends, places[:-1] - starts)).repeat(counts, axis=0)
-        self._terms = device.upload(terms[stable_order(pieces)])
+        self._terms = device.upload(apart.terms.repeat(counts, axis=0)[stable_order(pieces)])
         self._firsts = device.upload(starts_of(np.bincount(pieces, None, ceil_div(length, PIECE))))
 
     def __call__(self, queue: Queue, x: Array, y: Array, out: Array) -> None:

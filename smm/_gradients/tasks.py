@@ -1,9 +1,7 @@
 """The adjoints of a list of tasks are the same tasks, with their fields in another order."""
 
-import numpy as np
-
 from smm._devices.device import Queue
-from smm._gradients.forms import A, B, C, Form, Product, Side, overwriting
+from smm._gradients.forms import C, Form, Product, Side, overwriting
 from smm._gradients.overlaps import Overlay, set_apart
 from smm._grouped.cpu import CpuTaskLaunch
 from smm._grouped.gpu import SortedTasks
@@ -31,19 +29,15 @@ class TaskForm(Form):
         order, shapes = (left.side, right.side, side), self._block_shapes()
         depth = shapes[left.side][0 if left.transposes else 1]
         tasks = tasks[[*shapes[side], depth, *(_OFFSETS + each for each in order)]]
-        *lengths, length = (self._lengths[each] for each in order)
-        room = length
+        first, second, length = (self._lengths[each] for each in order)
         if apart := set_apart(*tasks[[_OFFSETS + C, _M, _N]]):
-            tasks[_OFFSETS + C], starts, ends = apart
-            room = int(np.sum(ends - starts))
+            tasks[_OFFSETS + C] = apart.offsets
         launch = launch_of_own(
-            queue, tasks, (lengths[A], lengths[B], room), self._dtype, left.op, right.op,
-            keep=True, coefficients=coefficients,
+            queue, tasks, (first, second, apart.elements if apart else length), self._dtype,
+            left.op, right.op, keep=True, coefficients=coefficients,
         )  # fmt: skip
         start = overwriting(launch)
-        if apart:
-            start = Overlay(self.device, start, starts, ends, length)
-        return Product(left, right, start)
+        return Product(left, right, Overlay(self.device, start, apart, length) if apart else start)
 
     def _block_shapes(self) -> list[tuple[int, ...]]:
         """Return the fields that are each side's rows and columns, as its blocks are stored."""
