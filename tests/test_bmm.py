@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import smm
-from smm._batches.cpu import ENTRIES_AT_ONCE
 from smm._batches.kernel import batch_kernel
+from smm._batches.stretches import ENTRIES_AT_ONCE
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
 from smm._devices import registry

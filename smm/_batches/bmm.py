@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smm._batches.cpu import ENTRIES_AT_ONCE, multiply_along
 from smm._batches.kernel import LARGEST_TILE, batch_kernel
 from smm._batches.operands import Operand, batch_axes, batch_shape, extent_of, matrices
+from smm._batches.stretches import ENTRIES_AT_ONCE, multiply_along
 from smm._core.arrays import Array, check_apart, common_dtype, look_at_numpy
 from smm._core.checks import check_factor
 from smm._core.errors import CompileError, SmmValueError, host_memory
@@ -143,9 +143,9 @@ def _as_blocks(
         return False
     axes, count = batch_axes(c.shape[:-2], a, b), math.prod(c.shape[:-2])
     problem = make_problem(triplet, c.dtype, a.layout, b.layout)
-    if not c.on_device and len(axes) == 1:
+    if len(axes) == 1:
         # Without a compiler, the stack turns to a GPU, or reports that.
-        with suppress(CompileError), device_for(None, c).queue(stream) as queue:
+        with suppress(CompileError), device_for(None, c).queue(stream, left, right, c) as queue:
             multiply_along(queue, problem, axes[0], left, right, c, alpha, beta)
             return True
     for first in range(0, count, ENTRIES_AT_ONCE):

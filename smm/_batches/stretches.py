@@ -1,4 +1,4 @@
-"""A batch with one axis on the CPU. Its stack would cost as much as its small products."""
+"""A batch with one axis, by the stack kernels. One launch serves every stretch, and later calls."""
 
 import functools
 from dataclasses import replace
@@ -11,14 +11,14 @@ from smm._core.integers import ceil_div
 from smm._devices.device import Device, Queue
 from smm._devices.parallel import parallel_for, team_kernel
 from smm._stacks.kernels.family import Kernel
-from smm._stacks.launch import CpuLaunch
+from smm._stacks.launch import StackLaunch, bind, for_runs
 from smm._stacks.problem import Problem
 from smm._stacks.runs import Runs
 from smm._stacks.selection.choice import recent_selector
 
 ENTRIES_AT_ONCE = 2**15
 _LARGEST_TINY, _TINY_CHUNK = 9, 1024
-"""Results of so few elements are summed in plain loops, and a thread takes so many at a time."""
+"""The CPU sums results of so few elements in plain loops, so many at a time."""
 
 
 def multiply_along(
@@ -27,7 +27,7 @@ def multiply_along(
 ) -> None:  # fmt: skip
     """Multiply operands that lie on a grid of blocks."""
     device, (m, n, k), count = queue.device, problem.triplet, axis.size
-    if m * n <= _LARGEST_TINY:
+    if device.is_host and m * n <= _LARGEST_TINY:
         layouts = problem.op_a + problem.op_b
         parallel_for(
             queue, team_kernel("batches/cpu", c.dtype, triplet=problem.triplet, layouts=layouts),
@@ -44,7 +44,7 @@ def multiply_along(
 
 
 @functools.lru_cache(maxsize=16)
-def _launch(device: Device, kernel: Kernel, length: int, a_step: int, b_step: int) -> CpuLaunch:
-    """Return a launch that serves any stretch of a batch. The steps count blocks."""
+def _launch(device: Device, kernel: Kernel, length: int, a_step: int, b_step: int) -> StackLaunch:
+    """The steps count blocks."""
     entries = np.outer(np.arange(length), (a_step, b_step, 1)).astype(np.int32)
-    return CpuLaunch(device, replace(kernel, hinted=True), Runs(entries))
+    return bind(device, replace(for_runs(kernel, 1), hinted=device.is_host), Runs(entries))
