@@ -254,8 +254,10 @@ def test_what_a_product_has_learnt_goes_with_the_matrix(backend):
 )
 def test_the_vendors_compilers_take_the_kernels(platform, arch, dtype, op):
     target, dtype = gpu_target(platform, arch), np.dtype(dtype)
-    rows = BlockMatrix.identity([5, 23], device="cpu")._values.pattern.rows
-    configs = (segment_config(target, dtype, rows, n, has_pairs=dtype.kind == "f") for n in (1, 64))
+    rows = BlockMatrix.identity([16, 23], device="cpu")._values.pattern.rows
+    configs = (
+        segment_config(target, dtype, op, rows, n, has_pairs=dtype.kind == "f") for n in (1, 64)
+    )
     sources = [segment_kernel(target, op, config) for config in configs]
     sources += light_kernel(target, dtype, op), team_kernel("spmm/rearrange", dtype)(target)
     binary = compiler_or_skip(target).compile("\n".join(source.text for source in sources))

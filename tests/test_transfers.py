@@ -17,7 +17,7 @@ def gpu(request, monkeypatch):
     request.getfixturevalue(request.param)
     if request.param in ("driver", "stand_in"):
         monkeypatch.setattr(transfers, "CHANNEL_BYTES", 1000)
-    monkeypatch.setattr(transfers, "LEAST_PIECE_BYTES", 100)
+    monkeypatch.setattr(transfers, "WAKING_BYTES", 50)
     monkeypatch.setattr(transfers, "worker_count", lambda: 3)
     return registry.named_device("cuda" if request.param in ("driver", "cuda") else "hip")
 

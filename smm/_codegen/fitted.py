@@ -70,17 +70,20 @@ class DenseShape(NamedTuple):
 
     few_columns: int = 2
     """Up to here, lanes lie along k and multiply by themselves."""
-    row_lanes: int = 2
-    """And then so many of them lie along the rows."""
     tallest: int = 32
+    """Of the blocks that one warp tile covers. Taller ones get several of `tall_tile`."""
     tall_tile: int = 24
     widest: int = 64
     accumulator_registers: int = 96
     loading_registers: int = 48
+    """For the steps ahead, unless more fit without the loss of a thread block."""
     other_registers: int = 40
     warps: int = 4
-    waves: int = 2
+    waves: tuple[int, int] = 4, 8
+    """Of segments, for one slab and for more. But if one wave takes all rows, that is best."""
     slabs_across: int = 4
+    least_prefetched: int = 16
+    """With blocks so tall, the cache fetches more than a load asks for."""
 
 
 class Fitted:

@@ -22,6 +22,8 @@ def is_device_array(array: Any) -> bool:
     """Tell device arrays from host data, without asking them to export anything."""
     if _is_tensor(array.__class__):
         return bool(array.is_cuda)
+    if _is_cupy(array.__class__):
+        return True
     if hasattr(array, "__dlpack_device__"):
         return dlpack.platform_of(array) is not None
     return hasattr(type(array), "__cuda_array_interface__") or hasattr(
@@ -85,6 +87,11 @@ def in_library_of(like: Any, result: Any, *, always: bool = False) -> Any:
 @functools.lru_cache(maxsize=64)
 def _is_tensor(kind: type) -> bool:
     return is_from(kind, "torch", "Tensor")
+
+
+@functools.lru_cache(maxsize=64)
+def _is_cupy(kind: type) -> bool:
+    return is_from(kind, "cupy", "ndarray")
 
 
 @functools.lru_cache(maxsize=64)

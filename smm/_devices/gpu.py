@@ -145,8 +145,11 @@ class GpuDevice(Device):
         if is_from(type(like), "torch", "Tensor"):
             return like.new_empty(shape, dtype=getattr(sys.modules["torch"], np.dtype(dtype).name))
         if is_from(type(like), "cupy", "ndarray"):
+            cupy = sys.modules["cupy"]
+            if cupy.cuda.runtime.getDevice() == like.data.device_id:  # A switch takes microseconds.
+                return cupy.ndarray(shape, dtype)
             with like.device:
-                return sys.modules["cupy"].empty(shape, dtype)
+                return cupy.ndarray(shape, dtype)
         return None
 
     def describe(self) -> str:

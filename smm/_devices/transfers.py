@@ -5,6 +5,7 @@ which is several times slower than the link. Here several threads do so, each wi
 """
 
 import ctypes
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -14,12 +15,13 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from smm._core.errors import SmmMemoryError
-from smm._core.integers import ceil_div
+from smm._core.integers import ceil_div, round_up
 from smm._core.threads import run_on_threads, worker_count
 
 CHANNEL_BYTES = 4 * 2**20
-LEAST_PIECE_BYTES = 2**20
-MOST_CHANNELS = 12
+WAKING_BYTES = 3 * 2**19
+"""Waking a thread takes as long as it takes to copy so many."""
+MOST_CHANNELS = 16
 
 
 class Channel(NamedTuple):
@@ -39,12 +41,12 @@ class Transfers(ABC):
     def move(self, memory: NDArray[Any], pointer: int, stream: Any, *, upwards: bool) -> None:
         """Copy contiguous host memory to or from `pointer`, after the work of a stream."""
         address, nbytes = memory.ctypes.data, memory.nbytes
-        threads = nbytes // LEAST_PIECE_BYTES
+        threads = math.isqrt(nbytes // WAKING_BYTES)  # They wake one after another.
         if threads < 2 or (threads := min(threads, MOST_CHANNELS, worker_count())) < 2:
             self._copy(address, pointer, nbytes, stream, upwards)
             return
         self.wait(stream)
-        piece = min(ceil_div(nbytes, threads), CHANNEL_BYTES)
+        piece = ceil_div(nbytes, round_up(ceil_div(nbytes, CHANNEL_BYTES), threads))
         starts = iter(range(0, nbytes, piece))
 
         def work() -> None:

@@ -23,11 +23,12 @@ class GpuProduct:
         self, queue: Queue, rows: Rows, dtype: np.dtype[Any], op: str, n: int, has_pairs: bool
     ) -> None:
         device, target, pattern = queue.device, queue.device.target, rows.pattern
-        config = segment_config(target, dtype, pattern.rows, n, has_pairs=has_pairs)
+        config = segment_config(target, dtype, op, pattern.rows, n, has_pairs=has_pairs)
         tile, shape = config.tile, target.fitted.dense_shape
         slabs = ceil_div(n, tile.rows)
-        warps = int(shape.waves * device.multiprocessors * config.resident * config.warps)
-        wanted = ceil_div(warps, slabs)
+        wave = device.multiprocessors * config.resident * config.warps
+        is_one_wave = slabs == 1 and len(pattern.rows) <= wave
+        wanted = wave if is_one_wave else ceil_div(shape.waves[slabs > 1] * wave, slabs)
         segments, slots, light = share_out(rows, tile.columns, wanted, device.resident_warps)
         self._segments = self._light = self._tickets = self._partials = None
         if len(segments):

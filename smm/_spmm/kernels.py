@@ -16,6 +16,7 @@ from smm._grouped.warp_tiles import warp_primitives
 from smm._sparse.axis import Axis
 
 _LIGHT_THREADS = 128
+_MOST_REGISTERS, _ADDRESS_REGISTERS, _MOST_STEPS = 255, 2, 4
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,12 @@ class SegmentConfig:
     variants: tuple[int, ...]
     """The numbers of fragments of A that get their own code."""
     steps: int
-    loads_pairs: bool
-    """Whether a lane loads two neighbours in a row of x at once."""
     warps: int
     resident: int
     """The thread blocks on one multiprocessor."""
+    loads_pairs: bool
+    """Whether a lane loads two neighbours in a row of x at once."""
+    prefetches: bool
 
     @property
     def stored_tile(self) -> WarpTile:
@@ -43,44 +45,62 @@ class SegmentConfig:
 
 
 def segment_config(
-    target: Target, dtype: np.dtype[Any], rows: Axis, n: int, *, has_pairs: bool
+    target: Target, dtype: np.dtype[Any], op: str, rows: Axis, n: int, *, has_pairs: bool
 ) -> SegmentConfig:
     """`has_pairs` says that x is real, and that each row starts at a multiple of two elements."""
-    shape, engine = target.fitted.dense_shape, usable_engines(dtype, target)[0]
-    tallest, words = rows.distinct[-1], engine.value_bytes // 4
-    if n <= shape.few_columns:
-        across = min(_power_of_two(tallest), shape.row_lanes)
-        engine = Engine("fma", 1, across, target.warp // across, 1, dtype, engine.summed)
-    height = min(tallest, shape.tallest if tallest <= shape.tallest else shape.tall_tile)
-    _, tall = split_evenly(ceil_div(tallest, engine.columns), ceil_div(height, engine.columns))
-    room = max(shape.accumulator_registers // (tall * engine.accumulators * words), 1)
-    wide = min(
-        _power_of_two(ceil_div(min(n, shape.widest), engine.rows)), _power_of_two(room + 1) // 2
-    )
-    tile = WarpTile(engine, wide, tall)
-    steps = _power_of_two(max(shape.loading_registers // tile.step_registers, 1) + 1) // 2
-    steps = min(steps, target.warp // engine.step)
+    shape, tile = target.fitted.dense_shape, _warp_tile(target, dtype, op, rows.distinct[-1], n)
+    engine, each = tile.engine, tile.step_registers + _ADDRESS_REGISTERS
+    fixed = tile.accumulator_registers + shape.other_registers
+
+    def steps_in(registers: int) -> int:
+        return min(_power_below(registers // each), target.warp // engine.step, _MOST_STEPS)
+
+    registers = target.lane_registers(shape.warps)
+    resident = max(registers // (fixed + steps_in(shape.loading_registers) * each), 1)
+    steps = steps_in(min(registers // resident, _MOST_REGISTERS) - fixed)
     # A tensor core takes its time even for rows that do not exist.
     needed = {ceil_div((m - 1) % tile.columns + 1, engine.columns) for m in rows.distinct}
-    variants = sorted({tall} | (needed if engine.name != "fma" else set()))
-    registers = tile.accumulator_registers + steps * tile.step_registers + shape.other_registers
-    resident = max(target.lane_registers(shape.warps) // registers, 1)
-    loads_pairs = has_pairs and wide > 1
-    return SegmentConfig(tile, tuple(variants), steps, loads_pairs, shape.warps, resident)
+    variants = sorted({tile.column_fragments} | (needed if engine.name != "fma" else set()))
+    return SegmentConfig(
+        tile, tuple(variants), steps, shape.warps, resident,
+        loads_pairs=has_pairs and tile.row_fragments > 1,
+        prefetches=op == "N" and rows.distinct[0] >= shape.least_prefetched,
+    )  # fmt: skip
 
 
-def _power_of_two(least: int) -> int:
+def _warp_tile(target: Target, dtype: np.dtype[Any], op: str, tallest: int, n: int) -> WarpTile:
+    shape, engine = target.fitted.dense_shape, usable_engines(dtype, target)[0]
+    height = tallest if tallest <= shape.tallest else shape.tall_tile
+    if n <= shape.few_columns:
+        # Lanes also lie along A's rows, to spare registers or where those are side by side.
+        across = ceil_div(n * height * engine.value_bytes // 4, shape.loading_registers)
+        across = max(across, _power_above(height) // 4 if op != "N" else 1)
+        across = _power_above(min(across, height))
+        engine = Engine("fma", 1, across, target.warp // across, 1, dtype, engine.summed)
+    _, tall = split_evenly(ceil_div(tallest, engine.columns), ceil_div(height, engine.columns))
+    room = shape.accumulator_registers // WarpTile(engine, 1, tall).accumulator_registers
+    wide = _power_above(ceil_div(min(n, shape.widest), engine.rows))
+    return WarpTile(engine, min(wide, _power_below(room)), tall)
+
+
+def _power_above(least: int) -> int:
     return 1 << (least - 1).bit_length()
+
+
+def _power_below(most: int) -> int:
+    """Return the largest power of two within a bound, or 1."""
+    return 1 << max(most, 1).bit_length() - 1
 
 
 @functools.lru_cache(maxsize=256)
 def segment_kernel(target: Target, op: str, config: SegmentConfig) -> Source:
     engine = config.tile.engine
     name = f"smm_spmm_{BLAS_LETTERS[engine.stored.name]}{op.lower()}_{digest(config)}"
+    prefetches = ["prefetches"] * config.prefetches
     return render(
         "spmm/segments", name, target, dtype=engine.stored, summed=engine.summed, op=op,
         threads=config.warps * target.warp, config=config,
-        primitives=warp_primitives(engine, "teams", "tickets", "pairs"),
+        primitives=warp_primitives(engine, "teams", "tickets", "pairs", *prefetches),
     )  # fmt: skip
 
 

@@ -16,9 +16,9 @@ class Rows(NamedTuple):
     pattern: Pattern
     """That of op(A), with the offsets of A's stored blocks. It does not keep A's own alive."""
     offsets: NDArray[np.int64]
-    """Where each block would start in op(A) itself, and where the last would end."""
+    """Where each block would start in op(A) itself."""
     starts: NDArray[np.int64]
-    """The same for each block row."""
+    """The same for each block row, and where the last would end."""
 
 
 _known: WeakKeyDictionary[Pattern, dict[bool, Rows]] = WeakKeyDictionary()
@@ -35,5 +35,6 @@ def rows_of(queue: Queue, stored: Pattern, op: str) -> Rows:
 def _find_rows(queue: Queue, stored: Pattern, is_transposed: bool) -> Rows:
     # A copy, since the cache must not keep its key alive.
     own, view = transposed_patterns(queue, stored) if is_transposed else (stored, replace(stored))
-    offsets = np.append(queue.download(own.offsets), own.elements)
-    return Rows(view, offsets, offsets[own.host_indptr])
+    offsets, indptr = queue.download(own.offsets), own.host_indptr
+    starts = np.where(indptr < len(own), offsets.take(indptr, mode="clip"), own.elements)
+    return Rows(view, offsets, starts)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from smm._core.integers import starts_of
+from smm._core.integers import ceil_div, starts_of
 from smm._spmm.rows import Rows
 
 _FIELDS = "first", "blocks", "skip", "depth", "m", "row", "rows", "slot", "part", "parts"
@@ -15,7 +15,7 @@ SEGMENT = np.dtype([("y_row", np.int64), *((name, np.int32) for name in _FIELDS)
 TALLEST_LIGHT, DEEPEST_LIGHT = 8, 32
 LEAST_DEPTH = 128
 """Of a part, which must be worth its way through scratch memory."""
-_MOST_DEPTH = 2**30
+_MOST_DEPTH = 2**29
 
 
 class Shares(NamedTuple):
@@ -27,7 +27,7 @@ class Shares(NamedTuple):
 
 
 def share_out(rows: Rows, height: int, wanted: int, least_light: int) -> Shares:
-    """Cut the rows into tiles of a height, and those along k until there are about `wanted`.
+    """Cut the rows into tiles of a height, and those along k until there are nearly `wanted`.
 
     Rows with little in them are set aside, if there are at least `least_light`.
     """
@@ -38,8 +38,8 @@ def share_out(rows: Rows, height: int, wanted: int, least_light: int) -> Shares:
 
     owners, tile = _spread(-(-axis.host_sizes // height) * ~is_light)
     depths = depths[owners]
-    grain = min(max(int(depths.sum()) // wanted, LEAST_DEPTH), _MOST_DEPTH)
-    tile_parts = np.maximum((depths + grain // 2) // grain, 1)
+    grain = min(max(ceil_div(int(depths.sum()), wanted), LEAST_DEPTH), _MOST_DEPTH)
+    tile_parts = np.maximum(depths // grain, 1)
     slots = starts_of(tile_parts * (tile_parts > 1))
 
     tiles, part = _spread(tile_parts)
