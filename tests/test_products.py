@@ -249,3 +249,11 @@ def test_a_sorted_plan_runs_behind_the_cuda_back_end(driver, monkeypatch):
     plan = smm.plan_matmul(A, A, op_a="T")
     for found in (plan(A, A), A.T @ A, plan(A, A)):
         assert_equals(found, a.T @ a, 17)
+
+
+def test_several_teams_pack_a_deep_panel(emulated, in_tiles):
+    (A, a), (B, b) = (
+        matrix(emulated, [5], [150, 3], density=1),
+        matrix(emulated, [150, 3], [9], density=1),
+    )
+    assert_equals(A @ B, a @ b, 153)

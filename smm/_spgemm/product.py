@@ -30,7 +30,7 @@ from smm._spgemm.rowwise import RowwiseProduct
 from smm._spgemm.sorted import SortedProduct
 from smm._spgemm.tiled.axis import search_tiles
 from smm._spgemm.tiled.kernel import TileConfig, tile_config
-from smm._spgemm.tiled.product import TiledProduct, search_grid
+from smm._spgemm.tiled.product import Packer, TiledProduct, search_grid
 from smm._spgemm.tiled.survey import survey
 
 
@@ -46,7 +46,8 @@ class Method(Protocol):
 class Product:
     """The symbolic phase of A @ B, within a pattern if one is given. See `Factors.threshold`.
 
-    With `keep` it is meant for many calls, on any values with the same patterns.
+    With `keep` it is meant for many calls, on any values with the same patterns. With `at_once`,
+    one call follows on the same queue, with these values, which are ready.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Product:
         *,
         ops: Ops = NO_OPS,
         keep: bool = False,
+        at_once: bool = False,
     ) -> None:
         if queue.is_capturing:  # Before any cache is filled with work that has not run.
             raise SmmValueError(
@@ -66,7 +68,7 @@ class Product:
                 "make a plan beforehand"
             )
         self.patterns, self.ops, self.given = (a.pattern, b.pattern), ops, pattern
-        self.method = method = _method(queue, a, b, threshold, pattern, ops, keep)
+        self.method = method = _method(queue, a, b, threshold, pattern, ops, keep, at_once)
         logger.debug(
             "%s product on %s: %d blocks times %d give %d", method.name, queue.device.name,
             len(a.pattern), len(b.pattern), len(method.result),
@@ -88,7 +90,7 @@ def multiply(
     ops: Ops = NO_OPS,
 ) -> Values:
     """Return alpha A @ B, by both phases."""
-    return Product(queue, a, b, threshold, pattern, ops=ops)(queue, a, b, alpha)
+    return Product(queue, a, b, threshold, pattern, ops=ops, at_once=True)(queue, a, b, alpha)
 
 
 class _Nothing:
@@ -106,7 +108,7 @@ class _Nothing:
 
 def _method(
     queue: Queue, a: Values, b: Values, threshold: float, given: Pattern | None, ops: Ops,
-    keep: bool,
+    keep: bool, at_once: bool,
 ) -> Method:  # fmt: skip
     factors, dtype, device = factors_of(queue, a, b, ops), a.dtype, queue.device
     if not (factors.a and factors.b and (given is None or given)):
@@ -134,7 +136,9 @@ def _method(
         if is_tiny:
             method = RowwiseProduct(queue, factors, _finished(outline), dtype)
         else:
-            method = _in_tiles(tally, factors, outline, tiles, keep) if tiles else None
+            # For a given pattern, the cost model may yet turn tiles down.
+            ready = (a, b) if at_once and given is None else None
+            method = _in_tiles(tally, factors, outline, tiles, keep, ready) if tiles else None
             method = method or BlockwiseProduct(tally, factors, outline, dtype, keep)
     inherit_orders(method.result, factors.a, factors.b)
     return method
@@ -155,21 +159,29 @@ def _likely_tiles(
 
 
 def _in_tiles(
-    tally: Tally, factors: Factors, outline: Search | Pattern, config: TileConfig, keep: bool
-) -> TiledProduct | None:
-    """Return the tiled method, if the cost model still favours it after a survey."""
+    tally: Tally, factors: Factors, outline: Search | Pattern, config: TileConfig, keep: bool,
+    ready: tuple[Values, Values] | None,
+) -> TiledProduct | None:  # fmt: skip
+    """Return the tiled method, if the cost model still favours it after a survey.
+
+    Values that are `ready` are packed on either side of the wait, which keeps the device busy
+    while the host starts the small kernels.
+    """
     given = None if isinstance(outline, Search) else outline
     tiling = _, left, right = survey(tally, factors.a, factors.b, config)
     pays = partial(cost.tiles_pay, factors, given, config, left.packing, right.packing)
     if max(left.lines, right.lines) > MAX_INDEX or not pays():
         return None
     is_whole = given is None and not factors.is_filtered
-    if is_whole:  # Its CTA tiles need not wait for its blocks.
-        tiles = search_grid(tally, tiling)
-    else:
-        tiles = search_tiles(tally, _finished(outline), left.axis, right.axis)
-    result, grid = _finished(outline), tiles.finish()
+    tiles = search_grid(tally, tiling) if is_whole else None  # It need not wait for the blocks.
+    queue = tally.queue
+    packer = ready and Packer(queue, factors, tiling, *ready, queue.scratch_zeros(2, np.uint32))
+    result = _finished(outline)
+    if packer:
+        packer.pack_b()
+    tiles = tiles or search_tiles(tally, result, left.axis, right.axis)
+    grid = tiles.finish()
     if not (result and pays(cost.Outcome(result, len(grid)))):
         return None
     k_tiles = tiles.weight if is_whole else None
-    return TiledProduct(tally, factors, result, tiling, grid, k_tiles, keep)
+    return TiledProduct(tally, factors, result, tiling, grid, k_tiles, keep, packer)

@@ -84,9 +84,13 @@ class Panels:
         kernel = team_kernel(
             "spgemm/tiled/pack_panels", values.dtype, side=self._side, op=op, k_tile=k_tile
         )
+        inner = self.grid.columns if self._side.operand == "a" else self.grid.rows
+        parts = min(
+            ceil_div(queue.device.resident_warps, count), ceil_div(inner.distinct[-1], k_tile)
+        )
         parallel_for(
-            queue, kernel, count, count, panels=self, sources=self._sources, pitch=pitch,
-            data=values.data, packed=packed, is_not_finite=is_not_finite,
+            queue, kernel, count * parts, count, panels=self, sources=self._sources, pitch=pitch,
+            data=values.data, packed=packed, is_not_finite=is_not_finite, parts=parts,
         )  # fmt: skip
         return packed
 

@@ -4,6 +4,7 @@ A thread block owns a CTA tile of the result, which holds many blocks, and fetch
 for all of them. Every sum runs through k in order, whatever the order of the rows and columns.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,25 @@ class Tiling(NamedTuple):
     b: Panels
 
 
+class Packer:
+    """One call's packed panels. It starts with A's, and packs B's when first asked to."""
+
+    def __init__(
+        self, queue: Queue, factors: Factors, tiling: Tiling, a: Values, b: Values, zeros: Array
+    ) -> None:
+        self.words, self.next_tile, self.is_not_finite = zeros, zeros.view(0, 1), zeros.view(1, 1)
+        tiling.a.find_sources(queue, factors.a)
+        tiling.b.find_sources(queue, factors.b)
+        shared = tiling.config.k_tile, self.is_not_finite
+        self.a = tiling.a.pack(queue, a, factors.ops.op_a, *shared)
+        self._pack_b = partial(tiling.b.pack, queue, b, factors.ops.op_b, *shared)
+        self._b: Array | None = None
+
+    def pack_b(self) -> Array:
+        self._b = self._b or self._pack_b()
+        return self._b
+
+
 def search_grid(tally: Tally, tiling: Tiling) -> Search:
     """Start to find the CTA tiles of a whole product, as the product of its factors' panels.
 
@@ -49,16 +69,17 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
     """Each CTA tile of a `grid` has two lists: its k-tiles, and where its blocks start in C.
 
     The `k_tiles` in all are those of `search_grid`. Without them, the host waits for a count.
+    A `packer` that has begun already serves the one call that follows.
     """
 
     name = "tiled"
 
     def __init__(
         self, tally: Tally, factors: Factors, result: Pattern, tiling: Tiling, grid: Pattern,
-        k_tiles: int | None, keep: bool,
+        k_tiles: int | None, keep: bool, packer: Packer | None,
     ) -> None:  # fmt: skip
         (config, a, b), queue = tiling, tally.queue
-        self.result, self._factors, self._config, self._a, self._b = result, factors, config, a, b
+        self.result, self._factors, self._tiling, self._packer = result, factors, tiling, packer
         queue.device.load(tile_kernel(config))
         self._zeros: list[Array] = []
         """A call's counter and flag, which it clears for the next while the device is busy."""
@@ -88,14 +109,16 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         super().__init__(queue, len(grid), self._starts, length, BATCH_ENTRIES, KEPT_ENTRIES * keep)
 
     def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
-        try:
-            words = queue.zeros(2, np.uint32) if queue.is_capturing else self._zeros.pop()
-        except IndexError:
-            words = queue.zeros(2, np.uint32)
-        next_tile, is_not_finite = words.view(0, 1), words.view(1, 1)
-        config, factors = self._config, self._factors
-        packed_a = self._a.pack(queue, a, factors.ops.op_a, config.k_tile, is_not_finite)
-        packed_b = self._b.pack(queue, b, factors.ops.op_b, config.k_tile, is_not_finite)
+        (config, left, right), factors = self._tiling, self._factors
+        packer, self._packer = self._packer, None
+        is_reused = not (packer or queue.is_capturing)
+        if not packer:
+            try:
+                words = self._zeros.pop() if is_reused else queue.zeros(2, np.uint32)
+            except IndexError:
+                words = queue.zeros(2, np.uint32)
+            packer = Packer(queue, factors, self._tiling, a, b, words)
+        packed_b = packer.pack_b()
         c = Values.empty(queue, self.result, a.dtype)
         for batch in self.batches(queue):
             (count,) = batch["tiles"].shape
@@ -104,10 +127,10 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
                 min(count, queue.device.multiprocessors * config.shape.resident),
                 **batch,
                 tile_count=count,
-                next_tile=next_tile,
-                row_places=self._a.axis.places,
-                column_places=self._b.axis.places,
-                a=packed_a,
+                next_tile=packer.next_tile,
+                row_places=left.axis.places,
+                column_places=right.axis.places,
+                a=packer.a,
                 b=packed_b,
                 c=c.data,
                 alpha=a.dtype.type(alpha),  # Rounded as the blockwise method's is.
@@ -115,12 +138,12 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
             del batch
         c.for_each_block(
             queue, "spgemm/tiled/mend", factors.ops._asdict(), a=factors.a, b=factors.b,
-            a_data=a.data, b_data=b.data, alpha=alpha, is_not_finite=is_not_finite,
+            a_data=a.data, b_data=b.data, alpha=alpha, is_not_finite=packer.is_not_finite,
             most_teams=queue.device.resident_warps // 4,
         )  # fmt: skip
-        if not queue.is_capturing:
-            queue.clear(words)
-            self._zeros.append(words)
+        if is_reused:
+            queue.clear(packer.words)
+            self._zeros.append(packer.words)
         return c
 
     def write(self, queue: Queue, first: int, end: int, length: int) -> dict[str, Array]:
@@ -138,6 +161,6 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         kernel = team_kernel(
             f"spgemm/tiled/{template}",
             filtered=self._matching["threshold"] > 0,
-            k_tile=self._config.k_tile,
+            k_tile=self._tiling.config.k_tile,
         )
         parallel_for(queue, kernel, count, count, **self._matching, **given)
