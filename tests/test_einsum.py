@@ -15,7 +15,7 @@ from tensors import assert_holds, block_of, grid_of, mode_sizes, spread, tensor
 
 import smm
 from smm import BlockTensor
-from smm._tensor import contraction, layouts, permutation
+from smm._tensor import by_tasks, contraction, layouts, permutation
 from smm._tensor.subscripts import Subscripts
 
 WAYS = ["cheapest", "elements", "matrices", *range(8)]
@@ -89,6 +89,7 @@ def test_any_operand_may_be_conjugated(cpu, drawn, way, conj_a, conj_b, seed):
 
 SIZES = {
     "h": [1, 1], "i": [3, 1, 6], "j": [2, 5], "k": [4, 2, 1], "l": [1, 3], "m": [5, 2], "z": [0, 2],
+    "y": [19, 50],
 }  # fmt: skip
 
 
@@ -99,6 +100,7 @@ SIZES = {
         ("ikjl,lmk,jmi", 7, "tasks", "float64"),
         ("kilj,jlkm,lmi", "elements", "elements", "complex64"),
         ("ji,ji,ji", "elements", "elements", "complex64"),
+        ("yj,jy,j", "elements", "elements", "complex64"),
         ("jhli,hkmj,mhikl", "matrices", "matrices", "float64"),
     ],
 )
@@ -106,6 +108,13 @@ def test_each_method_on_each_back_end(backend, text, way, method, dtype):
     subscripts = Subscripts(*text.split(","))
     sizes = {mode: SIZES[mode] for mode in "".join(subscripts)}
     assert check(backend, subscripts, sizes, way, dtype, conj_b=True) == method
+
+
+def test_offsets_of_64_bits_serve_too(backend, monkeypatch):
+    monkeypatch.setattr(by_tasks, "MAX_INDEX", 20)
+    check(backend, Subscripts("lij", "jk", "lik"), {mode: SIZES[mode] for mode in "ijkl"}, 7)
+    with pytest.raises(ValueError, match="a side of 50"):
+        check(backend, Subscripts("y", "y", ""), {"y": SIZES["y"]}, 7, density=1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])

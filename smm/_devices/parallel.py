@@ -15,7 +15,7 @@ from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._core.integers import ceil_div
 from smm._devices.cpu import LongLaunch, claiming, useful_threads
-from smm._devices.device import Device, Queue
+from smm._devices.device import Device, Launch, Queue
 
 _GPU_THREADS = 128
 _WAVES = 8
@@ -74,3 +74,15 @@ def parallel_for(
         LongLaunch(device.load(kernel(device.target)), grid, scratch=scratch, **given)(queue)
     else:
         queue.launch(kernel(device.target), grid, scratch=scratch, **given)
+
+
+def bound_parallel_for(
+    device: Device, kernel: TeamKernel, items: int, work: int, /, **bound: Any
+) -> Callable[..., None]:
+    """Return the same for a plan, without scratch. It takes a queue, and the other arguments."""
+    if device.is_host or not items:  # The CPU's threads are counted at each call.
+        return lambda queue, **given: parallel_for(queue, kernel, items, work, **bound, **given)
+    teams = min(items, device.resident_warps * _WAVES)
+    program = device.load(kernel(device.target))
+    grid = ceil_div(teams * device.target.warp, _GPU_THREADS)
+    return Launch(program, grid, items=items, teams=teams, scratch=None, **bound)

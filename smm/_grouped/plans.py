@@ -236,7 +236,7 @@ def _new_plan(arrays: Sequence[Array], request: _Request, device: Any, stream: A
 
 
 def launch_of_own(
-    queue: Queue, columns: NDArray[np.int64], lengths: tuple[int, int, int], dtype: np.dtype[Any],
+    queue: Queue, columns: NDArray[Any], lengths: tuple[int, int, int], dtype: np.dtype[Any],
     op_a: str, op_b: str, *, keep: bool, coefficients: NDArray[Any] | None = None,
 ) -> StackLaunch | None:  # fmt: skip
     """Return the launch for tasks that smm has listed itself, with a row for each field."""

@@ -78,7 +78,7 @@ def _in_order(queue: Queue, problem: Problem, keep: bool) -> Method:
         offsets = np.empty_like(order)
         offsets[order] = pattern.host_offsets[:-1]
         modes = problem.long(down.lines.letters + across.lines.letters)
-        return Values(pattern, nothing, norms), operand.arranging(device, modes, offsets)
+        return Values(pattern, nothing, norms), problem.arranging(device, operand, modes, offsets)
 
     (x, arrange_a), (y, arrange_b) = factor(a, rows, inner, 0), factor(b, inner, columns, 1)
     wanted = None
@@ -91,10 +91,10 @@ def _in_order(queue: Queue, problem: Problem, keep: bool) -> Method:
 
     found = product.method.result
     result, order = _result(problem, found, rows.lines, columns.lines)
-    arrange_c = Operand(problem.letters, result).arranging(
-        device, problem.long(rows.lines.letters + columns.lines.letters),
-        found.host_offsets[order], is_result=True,
-    )  # fmt: skip
+    modes = problem.long(rows.lines.letters + columns.lines.letters)
+    arrange_c = problem.arranging(
+        device, Operand(problem.letters, result), modes, found.host_offsets[order], is_result=True
+    )
     return Method("matrices", result, arrange_a, arrange_b, multiply, arrange_c)
 
 

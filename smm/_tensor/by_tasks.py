@@ -1,6 +1,9 @@
 """A contraction as a list of tasks for the grouped GEMM."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from smm._core.arrays import Array
 from smm._core.errors import SmmValueError
@@ -8,6 +11,7 @@ from smm._core.integers import ranges
 from smm._core.limits import MAX_INDEX
 from smm._devices.device import Queue
 from smm._grouped.plans import launch_of_own
+from smm._grouped.tasks import FIELDS
 from smm._stacks.plans import run
 from smm._tensor.keys import Integers
 from smm._tensor.layouts import Layout
@@ -16,13 +20,9 @@ from smm._tensor.problem import Method, Problem
 from smm._tensor.subscripts import among
 
 
-def by_tasks(
-    queue: Queue, problem: Problem, pairs: Pairs, extents: dict[str, Integers], layout: Layout, *,
-    keep: bool,
-) -> Method:  # fmt: skip
-    """`extents` has each long mode's extent in each pair."""
+def by_tasks(queue: Queue, problem: Problem, pairs: Pairs, layout: Layout, *, keep: bool) -> Method:
     a, b, c, device, dtype = problem.a, problem.b, pairs.c, queue.device, problem.dtype
-    tasks, ops = _tasks(problem, pairs, extents, layout), (layout.op_a, layout.op_b)
+    tasks, ops = _tasks(problem, pairs, layout), (layout.op_a, layout.op_b)
     lengths = a.structure.elements, b.structure.elements, c.structure.elements
     if layout.is_swapped:
         tasks, ops = tasks[[1, 0, 2, 4, 3, 5]], (ops[1], ops[0])
@@ -40,32 +40,34 @@ def by_tasks(
         for each, op in ((a, layout.op_a), (b, layout.op_b))
     )
     return Method(
-        "tasks", c.structure, a.arranging(device, layout.orders.a),
-        b.arranging(device, layout.orders.b), multiply,
-        c.arranging(device, layout.orders.c, is_result=True),
+        "tasks", c.structure, problem.arranging(device, a, layout.orders.a),
+        problem.arranging(device, b, layout.orders.b), multiply,
+        problem.arranging(device, c, layout.orders.c, is_result=True),
     )  # fmt: skip
 
 
-def _tasks(
-    problem: Problem, pairs: Pairs, extents: dict[str, Integers], layout: Layout
-) -> Integers:
+def _tasks(problem: Problem, pairs: Pairs, layout: Layout) -> NDArray[Any]:
     """Return a row for each field, and a column for each task."""
-    tasks = np.ones((6, len(pairs.in_a)), np.int64)
-    for row, group in enumerate((layout.rows, layout.columns, layout.summed)):
-        for mode in group:
-            tasks[row] *= extents[mode]
-    if (longest := tasks[:3].max(initial=0)) > MAX_INDEX:
+    a, b, c, in_a, in_b = problem.a, problem.b, pairs.c, pairs.in_a, pairs.in_b
+    sides = a.fused(layout.rows), b.fused(layout.columns), a.fused(layout.summed)
+    is_short = max(each.structure.elements for each in (a, b, c)) <= MAX_INDEX
+    if not is_short and (longest := max(side.max(initial=0) for side in sides)) > MAX_INDEX:
         raise SmmValueError(
             f"a block is a matrix with a side of {longest:,}, above the limit of {MAX_INDEX:,}; "
             "use smaller blocks"
         )
-    tasks[3] = problem.a.structure.offsets[pairs.in_a]
-    tasks[4] = problem.b.structure.offsets[pairs.in_b]
-    tasks[5] = pairs.c.structure.offsets[pairs.in_c]
-    return _looped(tasks, extents, layout) if layout.loops else tasks
+    tasks = np.empty((FIELDS, len(in_a)), np.int32 if is_short else np.int64)
+    fields = *sides, *(each.structure.offsets for each in (a, b, c))
+    blocks = in_a, in_b, in_a, in_a, in_b, pairs.in_c
+    for row, values, places in zip(tasks, fields, blocks, strict=True):
+        row[:] = values[places]
+    if not layout.loops:
+        return tasks
+    extents = {x: a.fused(x)[in_a] if x in a.letters else b.fused(x)[in_b] for x in layout.loops}
+    return _looped(tasks, extents, layout)
 
 
-def _looped(tasks: Integers, extents: dict[str, Integers], layout: Layout) -> Integers:
+def _looped(tasks: NDArray[Any], extents: dict[str, Integers], layout: Layout) -> NDArray[Any]:
     """Repeat each task for all indices of the loops, and move its offsets to their matrices."""
     counts = np.prod([extents[mode] for mode in layout.loops], axis=0, dtype=float)
     check_count(counts.sum())

@@ -11,13 +11,13 @@ from smm._tensor.by_tasks import by_tasks
 from smm._tensor.keys import Integers
 from smm._tensor.layouts import CPU_PRICES, GPU_PRICES, Prices, cheapest, layouts_of
 from smm._tensor.pairs import Pairs, Partners, find_partners, list_pairs, row_lengths
-from smm._tensor.problem import Method, Problem
-from smm._tensor.subscripts import Subscripts, among, besides
+from smm._tensor.problem import Method, Operand, Problem
+from smm._tensor.subscripts import Subscripts, among
 
 _MATRIX_PAIRS = 50_000
 """Listing so many pairs takes the host longer than it takes to set two matrices up."""
 _PAIRS_PER_BLOCK, _MOST_LISTED_PAIRS = 4, 10_000_000
-_LEAST_BATCH = 4
+_LEAST_BATCH, _SAMPLE = 4, 512
 
 
 def plan_contraction(queue: Queue, problem: Problem, *, keep: bool) -> Method:
@@ -42,22 +42,21 @@ def plan_contraction(queue: Queue, problem: Problem, *, keep: bool) -> Method:
 def _from_pairs(queue: Queue, problem: Problem, pairs: Pairs, keep: bool) -> Method:
     a, b, count = problem.a, problem.b, len(pairs.in_a)
     modes = Subscripts(*map(problem.long, (a.letters, b.letters, problem.letters)))
-    extents: dict[str, Integers] = {
-        letter: operand.structure.extents[operand.letters.index(letter)][blocks]
-        for operand, letters, blocks in (
-            (a, modes.a, pairs.in_a),
-            (b, besides(modes.b, modes.a), pairs.in_b),
-        )
-        for letter in letters
-    }
-    means = {letter: int(each.sum()) / max(count, 1) for letter, each in extents.items()}
+    means = _mean_extents(a, pairs.in_a) | _mean_extents(b, pairs.in_b)
     prices = CPU_PRICES if queue.device.is_host else GPU_PRICES
     if _elements_pay(modes, means, prices):
         return by_elements(queue, problem, pairs)
     elements = [each.structure.elements for each in (a, b, pairs.c)]
     layouts = layouts_of(modes, a.conjugates, b.conjugates)
     layout = cheapest(layouts, means, count, elements, prices)
-    return by_tasks(queue, problem, pairs, extents, layout, keep=keep)
+    return by_tasks(queue, problem, pairs, layout, keep=keep)
+
+
+def _mean_extents(operand: Operand, blocks: Integers) -> dict[str, float]:
+    """Return the mean extent of some blocks along each mode, from a sample."""
+    sample = blocks[:: len(blocks) // _SAMPLE | 1]
+    means = operand.structure.extents.take(sample, axis=1).sum(axis=1) / max(len(sample), 1)
+    return dict(zip(operand.letters, means.tolist(), strict=True))
 
 
 def _matrices_pay(problem: Problem, partners: Partners) -> bool:

@@ -28,7 +28,7 @@ from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
 from smm._tensor.keys import keys_of, runs_of
 from smm._tensor.operations import filtered, in_order
-from smm._tensor.permutation import BlockCopy, Side, own_side, rearranging
+from smm._tensor.permutation import Side, block_copy, own_side, rearranging
 from smm._tensor.structure import Blocks, Mode, Structure
 
 HostBlocks = tuple[tuple[NDArray[np.int64], ...], NDArray[np.int64], NDArray[Any]]
@@ -113,9 +113,9 @@ def from_dense(dense: Any, sizes: Any, eps: Any, device: str | None) -> Blocks:
             "cover it"
         )
     whole = _all_blocks(modes)
-    copy = BlockCopy(home, whole.extents, _dense_side(whole), own_side(whole))
+    copy = block_copy(home, found.dtype, whole.extents, _dense_side(whole), own_side(whole))
     with queue_for(home, dense, found) as queue:
-        data = copy(queue, found, queue.empty(whole.elements, found.dtype))
+        copy(queue, source=found, destination=(data := queue.empty(whole.elements, found.dtype)))
         return filtered(queue, Blocks(home, whole, data), eps or math.ulp(0))
 
 
@@ -126,9 +126,10 @@ def to_dense(blocks: Blocks) -> NDArray[Any]:
         if math.prod(filter(None, shape)) > MAX_TENSOR_ELEMENTS:
             raise MemoryError
         with device.matrix_queue() as queue:
-            dense = queue.zeros(shape, data.dtype)
-            copy = BlockCopy(device, structure.extents, own_side(structure), _dense_side(structure))
-            return queue.download(copy(queue, data, dense))
+            sides = own_side(structure), _dense_side(structure)
+            copy = block_copy(device, data.dtype, structure.extents, *sides)
+            copy(queue, source=data, destination=(dense := queue.zeros(shape, data.dtype)))
+            return queue.download(dense)
     except MemoryError as error:
         raise SmmMemoryError(
             f"out of memory for a dense tensor of shape {shape}; use to_blocks"
@@ -175,7 +176,7 @@ def to_matrix(blocks: Blocks, row_modes: list[int]) -> Values:
     pattern = Pattern.from_host(device, rows, columns, block_rows[order], indices[order])
     offsets = np.zeros(len(structure), np.int64)
     offsets[filled[order]] = pattern.host_offsets[:-1]
-    arrange = rearranging(device, structure, Side(offsets, row_modes + column_modes))
+    arrange = rearranging(device, data.dtype, structure, Side(offsets, row_modes + column_modes))
     with device.matrix_queue() as queue:
         return Values(pattern, arrange(queue, data))
 

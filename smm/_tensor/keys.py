@@ -10,14 +10,14 @@ from smm._core.integers import stable_order
 
 Integers = NDArray[np.int64]
 
-_MOST_KEYS = 2**62
+MOST_KEYS = 2**62
 
 
 def keys_of(coords: Integers, counts: Iterable[int]) -> Integers:
     """Return a key for each column of coordinates, whose rows are each below their count."""
     keys, span = np.zeros(coords.shape[1], np.int64), 1
     for row, count in zip(coords, counts, strict=True):
-        if span * count > _MOST_KEYS:
+        if span * count > MOST_KEYS:
             keys, span = ranked(keys)[0], len(keys)
         keys *= count
         keys += row
@@ -47,9 +47,12 @@ def split_like(joined: Integers, parts: Sequence[Integers]) -> list[Integers]:
     return [joined[first:end] for first, end in itertools.pairwise(ends)]
 
 
-def places_in(known: Integers, wanted: Integers, counts: Iterable[int]) -> Integers:
-    """Return where each column of coordinates stands among some that are in order, or -1."""
-    parts = known, wanted
-    known, wanted = split_like(keys_of(np.concatenate(parts, axis=1), counts), parts)
+def joint_keys(parts: Sequence[Integers], counts: Iterable[int]) -> list[Integers]:
+    """Return keys for several arrays of coordinates, which can be compared between them."""
+    return split_like(keys_of(np.concatenate(parts, axis=1), counts), parts)
+
+
+def places_in(known: Integers, wanted: Integers) -> Integers:
+    """Return where each key stands among some that ascend, or -1."""
     places = known.searchsorted(wanted)
     return np.where(np.append(known, -1)[places] == wanted, places, -1)

@@ -67,7 +67,9 @@ def cheapest(
 def layouts_of(modes: Subscripts, conj_a: bool, conj_b: bool) -> tuple[Layout, ...]:
     """Return for each choice of the tensors to copy the layout with the fewest loops."""
     choices = itertools.product((False, True), repeat=3)
-    found = (_layout(modes, is_copied, conj_a, conj_b) for is_copied in choices)
+    found = [_layout(modes, is_copied, conj_a, conj_b) for is_copied in choices]
+    if found[0] and not found[0].loops:  # Nothing beats blocks that are matrices as they lie.
+        del found[1:]
     return tuple(layout for layout in found if layout)
 
 

@@ -11,8 +11,8 @@ from smm._devices.device import Queue
 from smm._sparse.axis import Axis
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
-from smm._tensor.keys import keys_of, places_in, ranked
-from smm._tensor.permutation import BlockCopy, Side, rearranging
+from smm._tensor.keys import joint_keys, keys_of, places_in, ranked
+from smm._tensor.permutation import Side, block_copy, rearranging
 from smm._tensor.structure import Blocks, Structure
 
 _STRETCH = 2**16
@@ -24,20 +24,21 @@ def in_order(queue: Queue, blocks: Blocks, axes: Sequence[int]) -> Blocks:
     turned = old.transposed(axes)
     order = stable_order(keys_of(turned.coords, turned.counts))
     new, source = turned.taken(order), Side(old.offsets[order], np.argsort(axes).tolist())
-    data = rearranging(queue.device, new, source, is_source=True)(queue, blocks.data)
-    return Blocks(blocks.device, new, data)
+    arrange = rearranging(queue.device, blocks.data.dtype, new, source, is_source=True)
+    return Blocks(blocks.device, new, arrange(queue, blocks.data))
 
 
 def restricted(queue: Queue, blocks: Blocks, new: Structure) -> Array:
     """Return the data on exactly the blocks of another structure with equal modes."""
     if (old := blocks.structure).matches(new):
         return blocks.data
-    places = places_in(old.coords, new.coords, old.counts)
+    places = places_in(*joint_keys([old.coords, new.coords], old.counts))
     kept = np.flatnonzero(places >= 0)
     sides = Side(old.offsets[places[kept]], [0]), Side(new.offsets[kept], [0])
-    allocate = queue.empty if len(kept) == len(new) else queue.zeros
-    copy = BlockCopy(queue.device, new.volumes[None, kept], *sides)
-    return copy(queue, blocks.data, allocate(new.elements, blocks.data.dtype))
+    data = (queue.empty if len(kept) == len(new) else queue.zeros)(new.elements, blocks.data.dtype)
+    copy = block_copy(queue.device, data.dtype, new.volumes[None, kept], *sides)
+    copy(queue, source=blocks.data, destination=data)
+    return data
 
 
 def side_by_side(

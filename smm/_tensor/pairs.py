@@ -8,10 +8,10 @@ import numpy as np
 from smm._core.errors import SmmValueError
 from smm._core.integers import ranges, stable_order, starts_of
 from smm._core.limits import MAX_HOST_BLOCKS
-from smm._tensor.keys import Integers, keys_of, places_in, ranked, runs_of, split_like
+from smm._tensor.keys import Integers, joint_keys, keys_of, places_in, ranked, runs_of, split_like
 from smm._tensor.problem import Operand, Problem
 from smm._tensor.structure import Structure
-from smm._tensor.subscripts import among
+from smm._tensor.subscripts import among, besides
 
 _TABLE_KEYS_PER_BLOCK = 4
 """Up to so many, keys index a table as they are."""
@@ -37,12 +37,16 @@ class Pairs(NamedTuple):
 
 
 def find_partners(problem: Problem) -> Partners:
-    shared = among(problem.a.letters, problem.b.letters)
-    parts, counts = (problem.a.coords(shared), problem.b.coords(shared)), problem.counts(shared)
-    keys = keys_of(np.concatenate(parts, axis=1), counts)
-    if (span := math.prod(counts)) > _TABLE_KEYS_PER_BLOCK * len(keys):
-        keys, span = ranked(keys)[0], len(keys)
-    of_a, of_b = split_like(keys, parts)
+    a, b = problem.a, problem.b
+    counts = problem.counts(shared := among(a.letters, b.letters))
+    span, weights = math.prod(counts), problem.weights(shared)
+    blocks = len(a.structure) + len(b.structure)
+    if weights is not None and span <= _TABLE_KEYS_PER_BLOCK * blocks:
+        of_a, of_b = a.keys(weights), b.keys(weights)
+    else:
+        parts = a.coords(shared), b.coords(shared)
+        ranks, firsts = ranked(keys_of(np.concatenate(parts, axis=1), counts))
+        (of_a, of_b), span = split_like(ranks, parts), len(firsts)
     lengths = np.bincount(of_b, minlength=span)
     found = lengths[of_a]
     return Partners(stable_order(of_b), starts_of(lengths)[of_a], found, int(found.sum()))
@@ -56,16 +60,14 @@ def list_pairs(problem: Problem, partners: Partners) -> Pairs:
     if problem.threshold > 0:
         in_a, in_b = _without_small(problem, in_a, in_b)
 
-    coords = np.empty((len(letters), len(in_a)), np.int64)
-    for row, letter in zip(coords, letters, strict=True):
-        operand, blocks = (a, in_a) if letter in a.letters else (b, in_b)
-        row[:] = operand.structure.coords[operand.letters.index(letter)][blocks]
+    keys, wanted = _result_keys(problem, in_a, in_b)
     if (result := problem.pattern) is None:
-        order, is_new = runs_of(keys_of(coords, problem.counts(letters)))
-        result = Structure(problem.result_modes, coords.take(order[is_new], axis=1))
-        in_c = is_new.cumsum() - 1
+        order, is_new = runs_of(keys)
+        firsts, in_c = order[is_new], is_new.cumsum() - 1
+        coords = _result_coords(problem, in_a[firsts], in_b[firsts])
+        result = Structure(problem.result_modes, coords)
     else:
-        places = places_in(result.coords, coords, result.counts)
+        places = places_in(wanted, keys)
         order = stable_order(places + 1)[np.count_nonzero(places < 0) :]
         in_c = places[order]
 
@@ -74,6 +76,25 @@ def list_pairs(problem: Problem, partners: Partners) -> Pairs:
         kept = (a.structure.volumes[in_a] > 0) & (b.structure.volumes[in_b] > 0)
         in_a, in_b, in_c = in_a[kept], in_b[kept], in_c[kept]
     return Pairs(Operand(letters, result), in_a, in_b, in_c)
+
+
+def _result_keys(problem: Problem, in_a: Integers, in_b: Integers) -> list[Integers]:
+    """Return a key for each pair's block of the result, and for each block of any pattern."""
+    a, b, letters = problem.a, problem.b, problem.letters
+    wanted = Structure.empty(problem.result_modes) if problem.pattern is None else problem.pattern
+    if (weights := problem.weights(letters)) is None:
+        parts = _result_coords(problem, in_a, in_b), wanted.coords
+        return joint_keys(parts, problem.counts(letters))
+    only_b = {letter: weights[letter] for letter in besides(letters, a.letters)}
+    return [a.keys(weights)[in_a] + b.keys(only_b)[in_b], Operand(letters, wanted).keys(weights)]
+
+
+def _result_coords(problem: Problem, in_a: Integers, in_b: Integers) -> Integers:
+    coords = np.empty((len(problem.letters), len(in_a)), np.int64)
+    for row, letter in zip(coords, problem.letters, strict=True):
+        operand, blocks = (problem.a, in_a) if letter in problem.a.letters else (problem.b, in_b)
+        row[:] = operand.structure.coords[operand.letters.index(letter)][blocks]
+    return coords
 
 
 def row_lengths(problem: Problem, operand: Operand) -> Integers:

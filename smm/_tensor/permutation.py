@@ -9,10 +9,10 @@ import numpy as np
 from smm._core.arrays import Array
 from smm._core.integers import starts_of
 from smm._devices.device import Device, Queue
-from smm._devices.parallel import parallel_for, team_kernel
+from smm._devices.parallel import bound_parallel_for, team_kernel
 from smm._sparse import flat
 from smm._tensor.keys import Integers
-from smm._tensor.structure import Structure
+from smm._tensor.structure import Structure, product_of
 
 Step = Callable[[Queue, Array], Array]
 """Returns flat data in another arrangement."""
@@ -40,43 +40,32 @@ class Side(NamedTuple):
         return steps
 
 
-class BlockCopy:
-    """The table of templates/tensor/permute.j2, given each block's extents along each mode."""
+def block_copy(
+    device: Device, dtype: np.dtype[Any], extents: Integers, source: Side, destination: Side, *,
+    conjugates: bool = False,
+) -> Callable[..., None]:  # fmt: skip
+    """Plan templates/tensor/permute.j2, given each block's extents along each mode.
 
-    def __init__(self, device: Device, extents: Integers, source: Side, destination: Side) -> None:
-        from_steps, to_steps = source.steps(extents), destination.steps(extents)
-        is_long = (extents.max(axis=1, initial=0) > 1).tolist()
-        read, written = ([x for x in steps if is_long[x]] for steps in (from_steps, to_steps))
-        groups = _groups(read, written, may_fuse=source.shape is destination.shape is None)
-        table = np.empty((3 + 4 * len(groups), extents.shape[1]), np.int64)
-        lengths, sides, from_rows, to_rows = np.split(table[3:], 4)
-        for row, group in enumerate(groups):
-            lengths[row] = extents[group].prod(axis=0)
-            from_rows[row], to_rows[row] = from_steps[group[0]], to_steps[group[0]]
-        by_source = sorted(range(len(groups)), key=lambda row: read.index(groups[row][0]))
-        boxes = _cut(lengths, by_source, sides) * (volumes := extents.prod(axis=0)).astype(bool)
-        starts = starts_of(boxes)
-        table[0], table[1], table[2] = starts[:-1], source.offsets, destination.offsets
-        self._boxes, self._elements = int(starts[-1]), int(volumes.sum())
-        self._most_modes = max(_FEWEST_MODES, 1 << (len(groups) - 1).bit_length())
-        self._given: dict[str, Any] = {
-            "table": device.upload(table),
-            "blocks": len(boxes),
-            "modes": len(groups),
-        }
-
-    def __call__(
-        self, queue: Queue, source: Array, destination: Array, *, conjugates: bool = False
-    ) -> Array:
-        """Start the copy, and return its destination."""
-        kernel = team_kernel(
-            "tensor/permute", source.dtype, most_modes=self._most_modes, conjugates=conjugates
-        )
-        parallel_for(
-            queue, kernel, self._boxes, self._elements, source=source, destination=destination,
-            **self._given,
-        )  # fmt: skip
-        return destination
+    The result takes a queue, and the arrays `source` and `destination`.
+    """
+    from_steps, to_steps = source.steps(extents), destination.steps(extents)
+    is_long = (extents.max(axis=1, initial=0) > 1).tolist()
+    read, written = ([x for x in steps if is_long[x]] for steps in (from_steps, to_steps))
+    groups = _groups(read, written, may_fuse=source.shape is destination.shape is None)
+    modes, blocks, volumes = len(groups), extents.shape[1], extents.prod(axis=0)
+    table = np.empty((3 + 4 * modes, blocks), np.int64)
+    lengths, sides, from_rows, to_rows = table[3:].reshape(4, modes, blocks)
+    for row, group in enumerate(groups):
+        lengths[row] = product_of(extents, group)
+        from_rows[row], to_rows[row] = from_steps[group[0]], to_steps[group[0]]
+    by_source = sorted(range(modes), key=lambda row: read.index(groups[row][0]))
+    starts = starts_of(_cut(lengths, by_source, sides) * (volumes > 0))
+    table[0], table[1], table[2] = starts[:-1], source.offsets, destination.offsets
+    most_modes = max(_FEWEST_MODES, 1 << (modes - 1).bit_length())
+    return bound_parallel_for(
+        device, team_kernel("tensor/permute", dtype, most_modes=most_modes, conjugates=conjugates),
+        int(starts[-1]), int(volumes.sum()), table=device.upload(table), blocks=blocks, modes=modes,
+    )  # fmt: skip
 
 
 def _groups(read: list[int], written: list[int], *, may_fuse: bool) -> list[list[int]]:
@@ -109,18 +98,20 @@ def _cut(lengths: Integers, by_source: list[int], sides: Integers) -> Integers:
 
 
 def rearranging(
-    device: Device, structure: Structure, other: Side, *, is_source: bool = False,
-    conjugates: bool = False,
+    device: Device, dtype: np.dtype[Any], structure: Structure, other: Side, *,
+    is_source: bool = False, conjugates: bool = False,
 ) -> Step:  # fmt: skip
     """Return what takes a structure's data to another side, or from it, with a copy if need be."""
     own = own_side(structure)
     long = [mode for mode in other.order if structure.modes[mode].largest > 1]
     if long == sorted(long) and np.array_equal(own.offsets, other.offsets):
         return partial(flat.combine, operation="conjugate") if conjugates else _unmoved
-    copy = BlockCopy(device, structure.extents, *((other, own) if is_source else (own, other)))
+    sides = (other, own) if is_source else (own, other)
+    copy = block_copy(device, dtype, structure.extents, *sides, conjugates=conjugates)
 
     def step(queue: Queue, data: Array) -> Array:
-        return copy(queue, data, queue.empty(structure.elements, data.dtype), conjugates=conjugates)
+        copy(queue, source=data, destination=(moved := queue.empty(structure.elements, dtype)))
+        return moved
 
     return step
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from smm._core.arrays import Array
 from smm._devices.device import Device, Queue
-from smm._tensor.keys import Integers
+from smm._tensor.keys import MOST_KEYS, Integers
 from smm._tensor.permutation import Side, Step, rearranging
-from smm._tensor.structure import Mode, Structure
+from smm._tensor.structure import Mode, Structure, product_of
 
 
 class Operand(NamedTuple):
@@ -28,24 +28,17 @@ class Operand(NamedTuple):
     def coords(self, letters: str) -> Integers:
         return self.structure.coords.take(self.axes(letters), axis=0)
 
+    def keys(self, weights: dict[str, int]) -> Integers:
+        """Return for each block the sum of its coordinates, each times its mode's weight."""
+        keys = np.zeros(len(self.structure), np.int64)
+        for letter, row in zip(self.letters, self.structure.coords, strict=True):
+            if letter in weights:
+                keys += row * weights[letter]
+        return keys
+
     def fused(self, letters: str) -> Integers:
         """Return the product of each block's extents along some modes."""
-        found: Integers = self.structure.extents.take(self.axes(letters), axis=0).prod(axis=0)
-        return found
-
-    def arranging(
-        self,
-        device: Device,
-        order: str,
-        offsets: Integers | None = None,
-        *,
-        is_result: bool = False,
-    ) -> Step:
-        """Return what puts the modes into an order, and the blocks at offsets; or the way back."""
-        side = Side(self.structure.offsets[:-1] if offsets is None else offsets, self.axes(order))
-        return rearranging(
-            device, self.structure, side, is_source=is_result, conjugates=self.conjugates
-        )
+        return product_of(self.structure.extents, self.axes(letters))
 
 
 class Problem(NamedTuple):
@@ -67,9 +60,28 @@ class Problem(NamedTuple):
     def counts(self, letters: str) -> list[int]:
         return [len(self.modes[letter]) for letter in letters]
 
+    def weights(self, letters: str) -> dict[str, int] | None:
+        """Return those that put `Operand.keys` in order of some modes, if no key overflows."""
+        weights, span = {}, 1
+        for letter in reversed(letters):
+            weights[letter] = span
+            span *= len(self.modes[letter]) or 1
+        return weights if span <= MOST_KEYS else None
+
     def long(self, letters: str) -> str:
         """Leave out the modes whose sizes are at most 1. Their place in a block means nothing."""
         return "".join(letter for letter in letters if self.modes[letter].largest > 1)
+
+    def arranging(
+        self, device: Device, operand: Operand, order: str, offsets: Integers | None = None, *,
+        is_result: bool = False,
+    ) -> Step:  # fmt: skip
+        """Return what puts the modes into an order, and the blocks at offsets; or the way back."""
+        structure = operand.structure
+        side = Side(structure.offsets[:-1] if offsets is None else offsets, operand.axes(order))
+        return rearranging(
+            device, self.dtype, structure, side, is_source=is_result, conjugates=operand.conjugates
+        )
 
 
 class Method(NamedTuple):

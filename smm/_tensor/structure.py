@@ -1,6 +1,8 @@
 """Which blocks a tensor has. All of it is on the host, where contractions are planned."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +19,13 @@ from smm._devices.device import Device
 from smm._tensor.keys import Integers
 
 
+def product_of(extents: Integers, rows: Sequence[int]) -> Integers:
+    """Return the product of some rows. That of one is not a copy."""
+    factors = [extents[row] for row in rows] or [np.ones(extents.shape[1], np.int64)]
+    product: Integers = functools.reduce(operator.mul, factors)
+    return product
+
+
 class Mode:
     """The sizes of the blocks along one mode. It never changes, so tensors share it."""
 
@@ -25,6 +34,7 @@ class Mode:
         self.sizes = np.frombuffer(self._bytes, np.int64)
         self.largest = int(self.sizes.max(initial=0))
         self.has_zeros = not self.sizes.all()
+        self.is_unit = self.largest <= 1 and not self.has_zeros
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -75,7 +85,7 @@ class Structure:
         """Each block's size along each mode, laid out as `coords` is."""
         extents = np.ones(self.coords.shape, np.int64)
         for mode, row, found in zip(self.modes, self.coords, extents, strict=True):
-            if mode.largest > 1 or mode.has_zeros:
+            if not mode.is_unit:
                 found[:] = mode.sizes[row]
         return extents
 
@@ -86,7 +96,10 @@ class Structure:
             raise SmmValueError(
                 f"the blocks would have {total:.3g} elements, which no device holds"
             )
-        volumes: Integers = self.extents.prod(axis=0)
+        volumes = np.ones(len(self), np.int64)  # A result seldom needs its extents.
+        for mode, row in zip(self.modes, self.coords, strict=True):
+            if not mode.is_unit:
+                volumes *= mode.sizes[row]
         return volumes
 
     @remembered
