@@ -6,6 +6,7 @@
 import copy
 import os
 import pickle
+import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -290,6 +291,16 @@ def test_only_touched_rows_travel_and_interior_rows_do_not_wait(monkeypatch):
     assert_equals(smm.matmul(A, A, out=A.copy(), keep_pattern=True), a @ a * (a != 0), 15)
 
 
+def test_products_start_no_threads_since_each_would_leave_a_record_in_ucx(monkeypatch):
+    a, started = banded(FEW, 1), []
+    A = spread(a, FEW)
+    A @ A
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: started.append(self) or start(self))
+    assert_equals(A @ A, a @ a, len(a))
+    assert not started
+
+
 @several
 def test_blocks_that_a_filter_would_skip_stay_at_home():
     A = spread(banded(RAGGED, 15, decades=8), RAGGED)
@@ -417,7 +428,7 @@ def test_ranks_that_fail_in_different_ways_raise_one_class():
     ],
 )
 def test_a_rank_that_runs_out_of_memory_at_any_step_stops_all(monkeypatch, module, name):
-    def exhausted(*arguments):
+    def exhausted(*arguments, **options):
         raise MemoryError
 
     a = blocky(RAGGED, RAGGED)

@@ -9,7 +9,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -49,6 +49,8 @@ class Communicator:
         self.traffic, self.serials = Traffic(), itertools.count(1)
         self._call: str | None = None
         self._all_know = False
+        self._waiter = futures.ThreadPoolExecutor(1)
+        """One for all transfers: UCX keeps a record of the stack of each thread that ends."""
 
     @contextmanager
     def together(self, call: str) -> Iterator[None]:
@@ -135,7 +137,7 @@ class Communicator:
 
         def finish() -> None:
             with self._waiting():
-                waiting()
+                (started[0].result if started else wait)()
             self.traffic.sent_bytes += going.bytes_apart_from(self.rank)
             self.traffic.received_bytes += coming.bytes_apart_from(self.rank)
 
@@ -145,11 +147,12 @@ class Communicator:
                 self.collect(None)
                 requests = [self._comm.Irecv(*message) for message in receives]
                 requests += [self._comm.Isend(*message) for message in sends]
-            thread, waiting = pending.enter_context(ThreadPoolExecutor(1)), wait
+            started: list[futures.Future[None]] = []
+            pending.callback(futures.wait, started)  # Even after Ctrl-C, MPI needs its buffers.
             pending.callback(finish)
             # MPI moves data only inside its calls, so a thread waits while this one works.
             if overlap and requests and MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
-                waiting = thread.submit(wait).result
+                started.append(self._waiter.submit(wait))
             return pending.pop_all()
 
     def _in_turn(
@@ -217,6 +220,7 @@ def _attribute() -> Any:
     MPI = mpi()
 
     def free(comm: Any, key: int, ranks: Communicator) -> None:
+        ranks._waiter.shutdown(wait=False)
         if not MPI.Is_finalized():  # A library may delete attributes late in MPI_Finalize.
             ranks._comm.Free()
 
