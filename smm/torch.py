@@ -40,7 +40,7 @@ def apply(plan: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, torch.Tensor):
             raise SmmTypeError(
                 f"{name} has type {type(tensor).__name__}; pass a tensor, such as "
-                f"torch.asarray({name}.data, copy=True) for a block matrix"
+                f"torch.from_dlpack({name}.data).clone() for a block matrix"
             )
         if tensor.layout != torch.strided:
             raise SmmTypeError(f"{name} has the layout {tensor.layout}; pass {name}.to_dense()")
