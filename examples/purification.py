@@ -9,11 +9,10 @@ The file holds the dense `S` and `H`, `block_sizes`, and `n_occupied`, the numbe
 occupied orbitals. If it has a `band_energy`, the result is compared with that.
 """
 
-import math
 import time
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -21,60 +20,6 @@ import numpy as np
 import smm
 from smm import BlockMatrix
 from smm.distributed import DistributedMatrix, local_device
-
-MOST_STEPS = 100
-
-Matrix = TypeVar("Matrix", BlockMatrix, DistributedMatrix)
-
-
-def inverse_square_root(S: Matrix, eps: float) -> Matrix:
-    """Return S^(-1/2) by the coupled Newton-Schulz iteration."""
-    identity = S.identity_like()
-    scale = S.gershgorin()[1]
-    Y, Z, before = S / scale, identity, np.inf  # Y tends to S^(1/2), and Z to its inverse.
-    for _ in range(MOST_STEPS):
-        residual = smm.matmul(Z, Y, alpha=-1, beta=1, out=identity.copy(), eps=eps)
-        error = residual.norm()
-        # The error falls quadratically, until filtering and rounding set a floor.
-        if error == 0 or (before < 0.1 and error > before**1.5):
-            return Z / math.sqrt(scale)
-        if not error < 2 * before:
-            break
-        step, before = identity + residual / 2, error
-        Y, Z = smm.matmul(Y, step, eps=eps), smm.matmul(step, Z, eps=eps)
-    raise click.ClickException("S^(-1/2) does not converge; is S positive definite, and eps small?")
-
-
-def projector(H: Matrix, occupied: int, eps: float) -> Matrix:
-    """Return the projector on H's lowest eigenvectors, by second-order spectral projection."""
-    identity = H.identity_like()
-    low, high = H.gershgorin()
-    # Eigenvalues of exactly 0 or 1 would never move, so the bounds get a margin.
-    margin = 0.01 * (high - low) or 1.0
-    P, errors = ((high + margin) * identity - H) / (high - low + 2 * margin), []
-    for _ in range(MOST_STEPS):
-        square = smm.matmul(P, P, eps=eps)
-        trace, square_trace = P.trace().real, square.trace().real
-        errors.append(abs(trace - square_trace))
-        # Two steps square the error, until filtering and rounding set a floor.
-        stalled = len(errors) > 2 and errors[-3] < 0.01 and errors[-1] > errors[-3] ** 1.5
-        if (stalled or errors[-1] == 0) and abs(trace - occupied) < 0.1:
-            return P
-        # P^2 lowers the trace and 2P - P^2 raises it; both push eigenvalues to 0 and 1.
-        lowers = abs(square_trace - occupied) < abs(2 * trace - square_trace - occupied)
-        P = square if lowers else 2 * P - square
-    raise click.ClickException("the projector does not converge; is there a gap above n_occupied?")
-
-
-def band_energy(S: Matrix, H: Matrix, occupied: int, eps: float) -> tuple[float, Matrix]:
-    """Return twice the sum of the occupied eigenvalues of H c = e S c, and the density matrix."""
-    Z = inverse_square_root(S, eps)
-
-    def transformed(M: Matrix) -> Matrix:
-        return smm.matmul(smm.matmul(Z, M, eps=eps), Z, eps=eps)
-
-    density = transformed(projector(transformed(H), occupied, eps))
-    return 2 * smm.vdot(density, H).real, density
 
 
 def model(atoms: int) -> dict[str, np.ndarray]:
@@ -151,7 +96,11 @@ def main(system: str | None, atoms: int, eps: float, device: str | None, distrib
     S, H, occupied, expected = (load_on_ranks if distributed else load)(system, atoms, eps, device)
     say = (lambda line: None) if distributed and S.comm.rank else click.echo
     start = time.perf_counter()
-    energy, density = band_energy(S, H, occupied, eps)
+    try:
+        result = smm.linalg.density_matrix(H, S, n_occupied=occupied, eps=eps)
+    except smm.SmmError as error:
+        raise click.ClickException(str(error)) from None
+    energy, density = result.band_energy, result.density
     say(f"density matrix: {density}, in {time.perf_counter() - start:.2f} s")
     electrons = 2 * smm.vdot(density, S).real
     say(f"electrons: {electrons:.6f}")

@@ -37,6 +37,7 @@ __all__ = [
     "dbcsr",
     "distributed",
     "einsum",
+    "linalg",
     "matmul",
     "multiply_stack",
     "multiply_tasks",
@@ -53,7 +54,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    """Import `smm.torch`, and so PyTorch, only at its first use."""
-    if name != "torch":
+    """Import these only at their first use, since they import PyTorch, or much of SciPy."""
+    if name not in ("linalg", "torch"):
         raise AttributeError(f"module 'smm' has no attribute {name!r}")
-    return _importlib.import_module("smm.torch")
+    return _importlib.import_module(f"smm.{name}")

@@ -166,6 +166,11 @@ class DistributedMatrix(Matrix):
         return length_of(self._ranks.collect(self.local.norm()))
 
     @operation
+    def max_abs(self) -> float:
+        """Return the largest magnitude of an element: 0 without blocks, and NaN if there is one."""
+        return float(np.max(self._ranks.collect(self.local.max_abs())))
+
+    @operation
     def gershgorin(self) -> tuple[float, float]:
         """Return bounds (low, high) on the real parts of the eigenvalues."""
         held = np.repeat(self.owners == self._ranks.rank, self.row_sizes)
@@ -198,7 +203,8 @@ class DistributedMatrix(Matrix):
             bound = _signature(function).bind(*arguments, **options)
             bound.apply_defaults()
             words = [*map(_described, bound.args)]
-            words += [f"{key}={_described(value)}" for key, value in bound.kwargs.items()]
+            shared = {key: value for key, value in bound.kwargs.items() if key != "callback"}
+            words += [f"{key}={_described(value)}" for key, value in shared.items()]
             call, function = f"{name}({', '.join(words)})", _DISTRIBUTED.get(function, function)
         except (TypeError, OverflowError):  # The call itself says what is wrong.
             call = name

@@ -16,6 +16,7 @@ from cases import assert_close
 from emulator import EmulatedDevice
 from matrices import FEW, MANY, blocky, norms_of
 from mpi4py import MPI
+from spectra import chain, dense_density, of_levels
 
 import smm
 from smm import BlockMatrix
@@ -397,6 +398,30 @@ DISAGREEMENTS = [
     ("ranks 0 and 1 both have", lambda A: from_local(whole(np.ones((2, 2)), [2]))),
     ("ranks 0 and 1 both have", lambda A: from_local(whole(np.ones((2, 2)), [2]), owners=[1])),
 ]
+
+
+@pytest.mark.parametrize(("dtype", "temperature"), [("complex128", 0), ("float64", 0.02)])
+def test_the_solvers(dtype, temperature):
+    (h, s, sizes), heard = chain(12, 0 if temperature else 1, dtype), []
+    H, S = spread(h, sizes), placed(s, sizes, in_order(12))
+    result = smm.linalg.density_matrix(
+        H, S, n_occupied=12, eps=1e-9, temperature=temperature, callback=last(heard.append, None)
+    )
+    assert len(heard) == last(result.iterations, 0)
+    assert len(set(COMM.allgather((result.band_energy, result.chemical_potential)))) == 1
+    results = [(result.density, dense_density(h, s, 12, temperature)[0])]
+    if not temperature:
+        results += [
+            (smm.linalg.inverse_sqrt(S, eps=1e-9), of_levels(lambda x: x**-0.5, s)),
+            (smm.linalg.sqrt(S, eps=1e-9), of_levels(np.sqrt, s)),
+            (smm.linalg.inverse(S, eps=1e-9), np.linalg.inv(s)),
+            (smm.linalg.sign(H, eps=1e-9), of_levels(np.sign, h)),
+            (smm.linalg.matrix_function(H, np.exp, eps=1e-9), of_levels(np.exp, h)),
+        ]
+        with pytest.raises(ValueError, match="not positive definite"):
+            smm.linalg.inverse(H, eps=1e-9)
+    for found, expected in results:
+        assert abs(dense_of(found) - expected).max() < 1e-7
 
 
 def test_bad_input_on_one_rank_raises_on_all_and_changes_nothing():

@@ -35,7 +35,7 @@ MATRIX = """
 """
 NAMES = {
     "smm": """
-        __version__; dbcsr; distributed; SmmError; CompileError; DeviceError
+        __version__; dbcsr; distributed; linalg; SmmError; CompileError; DeviceError
         StackPlan; PlanInfo; TaskPlan; BlockMatrix; MatmulPlan; BlockTensor; EinsumPlan
         einsum(subscripts, A, B, *, alpha=1, beta=0, out=None, eps=0, keep_pattern=False, \
             conj_a=False, conj_b=False)
@@ -61,6 +61,13 @@ NAMES = {
     "dbcsr": """
         process(stack, a, b, c, m, n, k, *, check=True, stream=None)
         transpose(offsets, data, m, n, *, check=True, stream=None)
+    """,
+    "linalg": """
+        density_matrix(H, S=None, *, n_occupied, eps, temperature=0, inverse_sqrt=None, \
+            callback=None)
+        inverse_sqrt(S, *, eps, callback=None); sqrt(S, *, eps, callback=None)
+        inverse(S, *, eps, callback=None); sign(A, *, eps, callback=None)
+        matrix_function(A, f, *, eps, callback=None)
     """,
     "distributed": "DistributedMatrix; local_device(comm=None)",
     "StackPlan": "info; __call__(a, b, c, *, alpha=1, beta=1, stream=None)",
@@ -92,12 +99,13 @@ NAMES = {
         scatter(matrix, comm=None, *, device=None)
         from_local(part, comm=None, *, owners=None, device=None)
         identity(sizes, comm=None, *, dtype='float64', device=None)
-        gather(*, device=None); local; owners; comm
+        gather(*, device=None); local; owners; comm; max_abs()
     """,
 }
 OWNERS = {
     "smm": (smm, "api"),
     "dbcsr": (smm.dbcsr, "api"),
+    "linalg": (smm.linalg, "solvers"),
     "distributed": (smm.distributed, "api"),
     "StackPlan": (smm.StackPlan, "api"),
     "TaskPlan": (smm.TaskPlan, "tasks"),

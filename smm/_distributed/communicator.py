@@ -108,6 +108,13 @@ class Communicator:
         self._comm.Allreduce(own, result, mpi().MAX)
         return result
 
+    def total(self, own: NDArray[Any]) -> NDArray[Any]:
+        """Return the sum of all ranks' arrays."""
+        result = np.empty_like(own)
+        self.collect(None)
+        self._comm.Allreduce(own, result)
+        return result
+
     def swap(
         self, items: NDArray[Any], counts: NDArray[np.int64]
     ) -> tuple[NDArray[Any], NDArray[np.int64]]:

@@ -52,6 +52,18 @@ class Matrix(BlockArray):
         """The conjugate transpose."""
         return self._transpose(conjugates=True)
 
+    @abstractmethod
+    def identity_like(self) -> Self: ...
+
+    @abstractmethod
+    def trace(self) -> Any: ...
+
+    @abstractmethod
+    def norm(self) -> float: ...
+
+    @abstractmethod
+    def max_abs(self) -> float: ...
+
     @operation
     def filter(self, eps: float) -> Self:
         """Return the matrix without the blocks whose Frobenius norm is below eps."""
