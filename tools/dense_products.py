@@ -37,6 +37,8 @@ def dense_calls(A: smm.BlockMatrix, device: Device) -> Calls:
 
 
 def host_calls(A: smm.BlockMatrix, arrays: tuple[Any, ...], device: Device) -> Calls:
+    if device.is_host:
+        return
     out = (A @ A).to_blocks()[-1]
     build = partial(smm.BlockMatrix.from_blocks, *arrays, device=device.name)
     yield "A @ B from host to host", lambda: (build() @ build()).to_blocks(out), _SLOW_ROUNDS
