@@ -47,8 +47,18 @@ def apply(plan: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if a.device != b.device:
         raise SmmValueError(f"a is on {a.device} but b is on {b.device}; move them to one device")
     # The compiler reads no function with a `jvp`, and `torch.func` none inside an operator.
-    product = torch.ops.smm.apply if torch.compiler.is_compiling() else _Product.apply
+    product = torch.ops.smm.apply if torch.compiler.is_compiling() else _product
     return product(a, b, C, handle.shape, b.dtype, handle.tensor)
+
+
+def _product(x: torch.Tensor, y: torch.Tensor, *others: Any) -> torch.Tensor:
+    """Go through `_Product` only if a derivative may be asked for, since that costs the host."""
+    is_followed = (
+        (torch.is_grad_enabled() and (x.requires_grad or y.requires_grad))
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+    )
+    return (_Product.apply if is_followed else torch.ops.smm.product.default)(x, y, *others)
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
@@ -78,7 +88,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
             for place, wanted in enumerate(context.operands):
                 if context.needs_input_grad[place]:
                     x, y = (tensors[each] for each in OTHERS[wanted[0]])
-                    found[place] = _Product.apply(x, y, *wanted, context.handle)
+                    found[place] = _product(x, y, *wanted, context.handle)
         return tuple(found)
 
     @staticmethod
@@ -111,7 +121,6 @@ def _allocate(
     return x.new_empty(shape, dtype=dtype)
 
 
-@host_memory()
 def _multiply(
     x: torch.Tensor, y: torch.Tensor, side: int, shape: list[int], dtype: torch.dtype,
     handle: torch.Tensor,
@@ -126,7 +135,12 @@ def _multiply(
                 "it, or plan again"
             )
     # Not `out` itself: a stream may hold what it is given, and that gets a history.
-    form(side, arrays[0], arrays[1], operand("the result", out.detach(), output=True))
+    result = operand("the result", out.detach(), output=True)
+    try:
+        form(side, arrays[0], arrays[1], result)
+    except MemoryError:
+        with host_memory():  # Only here, since entering it takes microseconds.
+            raise
     return out
 
 
