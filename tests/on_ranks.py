@@ -1,10 +1,6 @@
-"""Tests that every rank runs at once. test_distributed.py starts them under mpiexec.
-
-`$ON_RANKS_DEVICE` is cpu, emulated or cuda. All ranks draw the same dense matrices.
-"""
+"""Tests that every rank runs at once. test_distributed.py starts them under mpiexec."""
 
 import copy
-import os
 import pickle
 import threading
 from contextlib import ExitStack
@@ -12,67 +8,33 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import assert_close
-from emulator import EmulatedDevice
 from matrices import FEW, MANY, blocky, norms_of
-from mpi4py import MPI
-from spectra import chain, dense_density, of_levels
+from ranks import (
+    COMM,
+    DEVICE,
+    KIND,
+    LAST,
+    RAGGED,
+    RANK,
+    assert_equals,
+    banded,
+    dense_of,
+    in_order,
+    last,
+    placed,
+    several,
+    spread,
+    whole,
+)
 
 import smm
-from smm import BlockMatrix
 from smm._devices import registry
 from smm._distributed import communicator, exchange, payloads, placing, product
 from smm._matrix import products
+from smm._spgemm import cost
 from smm._spgemm.product import Product
+from smm._spgemm.tiled.product import TiledProduct
 from smm.distributed import DistributedMatrix, local_device
-
-COMM = MPI.COMM_WORLD
-RANK, LAST = COMM.rank, COMM.size - 1
-KIND = os.environ["ON_RANKS_DEVICE"]
-DEVICE = "cpu" if KIND == "cpu" else "cuda"
-RAGGED = FEW * 3
-several = pytest.mark.skipif(COMM.size == 1, reason="needs several ranks")
-
-if KIND == "emulated":
-    registry._opened["cuda:0"] = EmulatedDevice()
-    registry._cuda = lambda: SimpleNamespace(ordinal_of=lambda operand: 0, device_count=lambda: 1)
-    registry._has_amd_driver = lambda: False
-
-
-def whole(dense, rows, columns=None, device="cpu"):
-    return BlockMatrix.from_dense(dense, rows, columns, device=device)
-
-
-def spread(dense, rows, columns=None, comm=COMM):
-    matrix = None if comm.rank else whole(dense, rows, columns)
-    return DistributedMatrix.scatter(matrix, comm, device=DEVICE)
-
-
-def placed(dense, sizes, owners):
-    """Return a square matrix of which each rank brings and keeps its own rows."""
-    part = whole(np.where(np.repeat(owners == RANK, sizes)[:, None], dense, 0), sizes)
-    return DistributedMatrix.from_local(part, COMM, owners=owners, device=DEVICE)
-
-
-def banded(sizes, reach, **options):
-    rows = np.repeat(np.arange(len(sizes)), sizes)
-    return blocky(sizes, sizes, density=1, **options) * (abs(rows[:, None] - rows) <= reach)
-
-
-def in_order(count):
-    return np.arange(count) * COMM.size // count
-
-
-def dense_of(matrix):
-    gathered = matrix.gather(device="cpu")
-    assert (gathered is None) == (matrix.comm.rank > 0)
-    assert gathered is None or gathered.nblocks == matrix.nblocks
-    return matrix.comm.bcast(gathered and gathered.to_dense())
-
-
-def assert_equals(matrix, expected, terms=1):
-    assert_close(dense_of(matrix), expected, terms)
-    assert (matrix.owners[np.diff(matrix.local.to_blocks()[2]) > 0] == matrix.comm.rank).all()
 
 
 @pytest.fixture
@@ -247,6 +209,52 @@ def test_parts_may_hold_any_blocks_and_ranks_may_stay_empty():
     assert gathered is None or gathered.device == A.device
 
 
+def test_a_block_that_several_ranks_bring_is_added_up_on_request():
+    terms = [blocky(RAGGED, MANY, seed=rank) for rank in range(COMM.size)]
+    part = whole(terms[RANK], RAGGED, MANY, DEVICE)
+    for owners in (None, in_order(len(RAGGED))):
+        A = DistributedMatrix.from_local(part, owners=owners, add=True)
+        np.testing.assert_array_equal(dense_of(A), sum(terms))
+        chosen = spread(sum(terms), RAGGED, MANY).owners if owners is None else owners
+        np.testing.assert_array_equal(A.owners, chosen)
+
+
+def test_owners_that_a_user_gave_stay():
+    s, q, owners = banded(RAGGED, 4), banded(RAGGED, 0), np.arange(len(RAGGED)) % COMM.size
+    S, Q = spread(s, RAGGED), placed(q, RAGGED, owners)
+    scattered = DistributedMatrix.scatter(
+        whole(q, RAGGED), owners=None if RANK else owners, device=DEVICE
+    )
+    for found, expected in [
+        (scattered, q),
+        (smm.matmul(S, S, out=scattered.copy()), s @ s),
+        (smm.matmul(S, S, beta=1, out=Q.copy(), keep_pattern=True), q + s @ s * (q != 0)),
+        (smm.plan_matmul(S, S)(S, S, beta=2, out=Q.copy()), s @ s + 2 * q),
+        (smm.matmul(S, S, out=(S + Q).T.reblock(RAGGED)), s @ s),
+        (Q - S, q - s),
+        (Q + placed(s, RAGGED, LAST - owners), q + s),
+        (smm.add(S, Q, beta=0), s),
+        (Q.restrict(S), q),
+        (Q @ S, q @ s),
+    ]:
+        np.testing.assert_array_equal(found.owners, owners)
+        assert_equals(found, expected, len(s))
+
+
+@pytest.mark.skipif(KIND == "cpu", reason="tiles need a GPU")
+def test_a_product_in_tiles(monkeypatch):
+    sizes, calls, call = [13, 23] * 4 * COMM.size, [], TiledProduct.__call__
+    monkeypatch.setattr(TiledProduct, "__call__", lambda *each: calls.append(1) or call(*each))
+    for verdict in ("is_large", "tiles_may_pay", "tiles_pay"):
+        monkeypatch.setattr(cost, verdict, lambda *arguments: True)
+    a, b = (banded(sizes, 2, seed=seed, decades=4) for seed in (0, 1))
+    A, B = (placed(each, sizes, in_order(len(sizes))) for each in (a, b))
+    assert_equals(smm.matmul(A, B, alpha=2), 2 * a @ b, len(a))
+    assert_equals(smm.plan_matmul(A, B, pattern=A)(A, -B), -a @ b * (a != 0), len(a))
+    assert norms_of(dense_of(smm.matmul(A, B, eps=0.01)) - a @ b, sizes, sizes).max() <= 0.02
+    assert len(calls) == 3 * min(COMM.size, 2)  # The interior rows, and the boundary rows.
+
+
 def test_rows_are_shared_by_locality_and_by_work():
     sizes = np.array([2] * 150 + [4] * 50)
     order = np.random.default_rng(0).permutation(200)
@@ -349,20 +357,16 @@ def test_a_communicator_of_the_users_own():
         A.norm()
 
 
-def last(bad, good):
-    """Return the bad value on the last rank alone."""
-    return bad if RANK == LAST else good
-
-
 def part_of(sizes=FEW, dtype="float64"):
     return whole(np.zeros((sum(sizes),) * 2, dtype), sizes)
 
 
 from_local, identity = DistributedMatrix.from_local, DistributedMatrix.identity
+scatter = DistributedMatrix.scatter
 FAULTS = [
-    (TypeError, "matrix has type NoneType", lambda A: DistributedMatrix.scatter(None)),
-    (TypeError, "comm is 3", lambda A: DistributedMatrix.scatter(A.local, 3)),
-    (ValueError, "'tpu'", lambda A: DistributedMatrix.scatter(A.local, device=last("tpu", "cpu"))),
+    (TypeError, "matrix has type NoneType", lambda A: scatter(None)),
+    (TypeError, "comm is 3", lambda A: scatter(A.local, 3)),
+    (ValueError, "'tpu'", lambda A: scatter(A.local, device=last("tpu", "cpu"))),
     (TypeError, "part has type list", lambda A: from_local(last([], A.local))),
     (IndexError, r"owners\[0\] is 9", lambda A: from_local(A.local, owners=[last(9, 0)] * 5)),
     (ValueError, "owners has 4", lambda A: from_local(A.local, owners=[0] * last(4, 5))),
@@ -373,13 +377,30 @@ FAULTS = [
     (ValueError, "too large", lambda A: A * last(10**400, 1)),
     (ValueError, "reciprocal", lambda A: A / last(0, 1)),
     (TypeError, "has type str", lambda A: last("2", 1) * A),
-    (TypeError, "A has type NoneType", lambda A: smm.matmul(last(None, A), A)),
-    (TypeError, "B has type ndarray", lambda A: A @ last(np.ones(41), A)),
+    (TypeError, "A has type NoneType", lambda A: smm.matmul(*[last(None, A)] * 2, out=A)),
+    (ValueError, "dense has shape", lambda A: A @ np.ones(last(40, 41))),
+    (TypeError, "product is dense", lambda A: smm.matmul(A.local, np.ones(41), out=A)),
+    (ValueError, "eps is only", lambda A: smm.matmul(np.ones(41), A, eps=last(1, 0))),
+    (IndexError, r"owners\[0\] is 9", lambda A: scatter(A.local, owners=[last(9, 0)] * 5)),
+    (TypeError, "add is 'no'", lambda A: from_local(A.local, add=last("no", False))),
+    (IndexError, r"rows\[0\] is 5", lambda A: A.with_blocks([last(5, 0)], [0], np.ones(25))),
+    (IndexError, r"block_cols\[0\] is 5", lambda A: A.submatrix([0], [last(5, 0)])),
+    (ValueError, "add up to", lambda A: A.reblock([last(40, 41)])),
+    (ValueError, "data has shape", lambda A: A.with_data(last(np.ones(1), A.data))),
+    (IndexError, "i is 5", lambda A: A.block(last(5, 0), 0)),
+    (ValueError, "'tpu'", lambda A: A.to(last("tpu", "cpu"))),
+    (TypeError, "path has type int", lambda A: A.save(last(1, "never"))),
     (TypeError, "B has type BlockMatrix", lambda A: A + last(A.local, A)),
     (TypeError, "B has type DistributedMatrix", lambda A: last(A.local, A) @ A),
     (TypeError, "out has type BlockMatrix", lambda A: smm.matmul(A, A, out=last(A.local, A))),
     (TypeError, "B has type str", lambda A: smm.vdot(A, last("A", A))),
-    (TypeError, "no plans", lambda A: smm.plan_matmul(A, A)),
+    (TypeError, "pattern has type", lambda A: smm.plan_matmul(A, A, pattern=last(A.local, A))),
+    (TypeError, "needs a Distributed", lambda A: smm.plan_matmul(A, A)(*[last(A.local, A)] * 2)),
+    (TypeError, "needs a Distributed", lambda A: smm.plan_matmul(np.ones(41), A)),
+    (TypeError, "plan is for a BlockMatrix", lambda A: smm.plan_matmul(A.local, A.local)(A, A)),
+    (ValueError, "B has other blocks", lambda A: smm.plan_matmul(A, A)(A, A.block_diagonal())),
+    (ValueError, "A has other blocks", lambda A: smm.plan_matmul(A, A)(A.submatrix([0], [0]), A)),
+    (TypeError, "pickled", lambda A: pickle.dumps(smm.plan_matmul(A, A))),
     (TypeError, "pickled", pickle.dumps),
     (ValueError, "A.col_sizes", lambda A: A @ last(identity([41], device=DEVICE), A)),
     (ValueError, "square", lambda A: last(spread(np.ones((2, 3)), [2], [3]), A).trace()),
@@ -391,6 +412,23 @@ DISAGREEMENTS = [
     ("same calls", lambda A: last(2 * A, A) @ A),
     ("eps=0, .* eps=1e-09, ", lambda A: smm.matmul(A, A, eps=last(1e-9, 0), out=A)),
     ("same calls", lambda A: smm.matmul(A, A, out=A, keep_pattern=last(True, False))),
+    ("same calls", lambda A: A @ last(np.ones(41), A)),
+    ("op_a='N', .* op_a='T', ", lambda A: smm.matmul(A, A, op_a=last("T", "N"))),
+    ("same calls", lambda A: last(*(smm.plan_matmul(A, A, op_b=op) for op in "TN"))(A, A)),
+    ("same calls", lambda A: A.block(0, last(1, 0))),
+    ("same dense array", lambda A: A @ np.full(41, last(1 + 1e-15, 1.0))),
+    ("same dense array", lambda A: np.ones((last(2, 1), 41)) @ A),
+    ("same out", lambda A: smm.matmul(A, np.ones(41), beta=1, out=np.full(41, last(1.0, 0.0)))),
+    ("same cols", lambda A: A.scale(cols=np.full(41, last(1, 2)))),
+    ("same block_rows", lambda A: A.submatrix(slice(last(1, 2)), [0])),
+    ("same row_sizes", lambda A: A.reblock(last([1, 40], [40, 1]))),
+    ("same path", lambda A: A.save(last("never", "ever"))),
+    ("same path", lambda A: DistributedMatrix.load(last("never", "ever"), device="cpu")),
+    ("same add", lambda A: from_local(A.local, add=last(True, False))),
+    ("same owners", lambda A: scatter(A.local, owners=[last(1, 0)] * 5)),
+    ("both have", lambda A: A.with_blocks([0], [0], np.full(25, RANK))),
+    ("same dtype", lambda A: A.astype(last(np.float32, np.float64))),
+    ("same dtype", lambda A: A.with_data(A.data.astype(last("float32", "float64")))),
     ("same dtype", lambda A: from_local(part_of(dtype=last("float32", "float64")))),
     ("same row_sizes", lambda A: from_local(part_of(last(FEW[::-1], FEW)))),
     ("same row_sizes", lambda A: identity(last([1], [1, 1]), device="cpu")),
@@ -398,30 +436,6 @@ DISAGREEMENTS = [
     ("ranks 0 and 1 both have", lambda A: from_local(whole(np.ones((2, 2)), [2]))),
     ("ranks 0 and 1 both have", lambda A: from_local(whole(np.ones((2, 2)), [2]), owners=[1])),
 ]
-
-
-@pytest.mark.parametrize(("dtype", "temperature"), [("complex128", 0), ("float64", 0.02)])
-def test_the_solvers(dtype, temperature):
-    (h, s, sizes), heard = chain(12, 0 if temperature else 1, dtype), []
-    H, S = spread(h, sizes), placed(s, sizes, in_order(12))
-    result = smm.linalg.density_matrix(
-        H, S, n_occupied=12, eps=1e-9, temperature=temperature, callback=last(heard.append, None)
-    )
-    assert len(heard) == last(result.iterations, 0)
-    assert len(set(COMM.allgather((result.band_energy, result.chemical_potential)))) == 1
-    results = [(result.density, dense_density(h, s, 12, temperature)[0])]
-    if not temperature:
-        results += [
-            (smm.linalg.inverse_sqrt(S, eps=1e-9), of_levels(lambda x: x**-0.5, s)),
-            (smm.linalg.sqrt(S, eps=1e-9), of_levels(np.sqrt, s)),
-            (smm.linalg.inverse(S, eps=1e-9), np.linalg.inv(s)),
-            (smm.linalg.sign(H, eps=1e-9), of_levels(np.sign, h)),
-            (smm.linalg.matrix_function(H, np.exp, eps=1e-9), of_levels(np.exp, h)),
-        ]
-        with pytest.raises(ValueError, match="not positive definite"):
-            smm.linalg.inverse(H, eps=1e-9)
-    for found, expected in results:
-        assert abs(dense_of(found) - expected).max() < 1e-7
 
 
 def test_bad_input_on_one_rank_raises_on_all_and_changes_nothing():

@@ -1,6 +1,6 @@
 """Distributed matrices agree with dense NumPy, and their ranks fail together.
 
-Most of the tests are in on_ranks.py, which one launch runs for each number of ranks.
+Most of the tests are in on_ranks*.py, which one launch runs for each number of ranks.
 """
 
 import json
@@ -21,14 +21,17 @@ from smm._distributed import library
 TESTS = Path(__file__).parent
 EXAMPLE = TESTS.parent / "examples" / "purification.py"
 MODEL = runpy.run_path(str(TESTS.parent / "tools" / "scale_model.py"))
-ON_A_DEVICE = "ragged or one-row or no-blocks or bound or pieces or buffers or parts or touched"
+ON_A_DEVICE = (
+    "ragged or one-row or no-blocks or bound or in_pieces or buffers or parts or touched or tiles"
+    " or added_up or their_device"
+)
 
 
 def pytest_on_ranks(ranks, device, *arguments, **environment):
     """With `-m mpi4py`, the first rank that fails ends the others."""
     options = "-xq", "--tb=short", "--noconftest", "-pno:cacheprovider", *arguments
     output, _ = on_ranks(
-        ranks, "-m", "mpi4py", "-m", "pytest", *options, TESTS / "on_ranks.py",
+        ranks, "-m", "mpi4py", "-m", "pytest", *options, *sorted(TESTS.glob("on_ranks*.py")),
         ON_RANKS_DEVICE=device, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, **environment,
     )  # fmt: skip
     assert output.count(" passed") == ranks
@@ -49,7 +52,7 @@ def test_two_ranks_on_the_gpus_of_one_node(cuda):
 
 
 def test_ranks_share_an_empty_compile_cache(tmp_path):
-    pytest_on_ranks(3, "cpu", "-k", "no-blocks", SMM_CACHE_DIR=tmp_path)
+    pytest_on_ranks(3, "cpu", "-k", "test_products and no-blocks", SMM_CACHE_DIR=tmp_path)
 
 
 def test_importing_does_not_start_mpi_and_its_absence_gets_a_remedy():
@@ -94,9 +97,11 @@ from mpi4py import MPI
 from smm.distributed import DistributedMatrix, local_device
 A = DistributedMatrix.identity([2, 3], device="cpu")
 B = DistributedMatrix.identity([2, 3], MPI.COMM_WORLD.Dup(), device="cpu")
+plan, x = smm.plan_matmul(A, A), A.diagonal()
 MPI.Finalize()
 uses = "A@A A+A A-A -A 2*A A/2 A.T A.H A.filter(1) A.trace() A.norm() A.gershgorin() A.gather()"
 uses += " A.identity_like() smm.matmul(A,A) smm.vdot(A,A) B.T local_device() A.scatter(A.local)"
+uses += " A@x x@A A.save('a') A.load('a') A.to('cpu') A.to_dense() plan(A,A)"
 for use in uses.split():
     try:
         eval(use)
@@ -163,9 +168,8 @@ def test_the_model_of_cannons_algorithm_gives_the_textbook_figures_for_a_full_ma
 
 def test_the_timer_notices_a_wrong_rank():
     setup = """
-from smm._distributed import product
-from smm import distributed
-distributed.multiply_rows = lambda ranks, owners, queue, a, b, alpha, *rest: product.multiply_rows(
+from smm._distributed import functions, product
+functions.multiply_rows = lambda ranks, owners, queue, a, b, alpha, *rest: product.multiply_rows(
     ranks, owners, queue, a, b, alpha + 1e-6 * ranks.rank, *rest
 )"""
     lines, _ = timer(2, "--rows 30", setup, status=1)

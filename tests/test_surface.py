@@ -31,7 +31,11 @@ MATRIX = """
     shape; dtype; device; row_sizes; col_sizes; nblocks; T; H
     copy(); identity_like(); filter(eps); trace(); norm(); gershgorin()
     real; imag; conj(); astype(dtype); multiply(B); restrict(B); scale(rows=None, cols=None)
-    block_diagonal()
+    block_diagonal(); save(path); matvec(x); rmatvec(x); block(i, j); block_norms(); blocks()
+    to_dense(); to_scipy(); to_blocks(out=None); to(device)
+    data; indptr; indices; with_data(data, *, copy=True); diagonal(); max_abs()
+    with_blocks(rows, cols, blocks, *, add=False); submatrix(block_rows, block_cols)
+    reblock(row_sizes, col_sizes=None)
 """
 NAMES = {
     "smm": """
@@ -79,13 +83,8 @@ NAMES = {
         from_scipy(sparse, row_sizes=None, col_sizes=None, *, device=None)
         from_blocks(row_sizes, col_sizes, indptr, indices, data, *, device=None)
         identity(sizes, *, dtype='float64', device=None)
-        load(path, *, device=None); save(path); matvec(x); rmatvec(x)
-        block(i, j); block_norms()
-        to_dense(); to_scipy(); to_blocks(out=None); to(device)
-        data; indptr; indices; with_data(data, *, copy=True); diagonal(); max_abs()
-        from_coo(row_sizes, col_sizes, rows, cols, blocks, *, device=None); blocks()
-        with_blocks(rows, cols, blocks, *, add=False); submatrix(block_rows, block_cols)
-        reblock(row_sizes, col_sizes=None)
+        load(path, *, device=None)
+        from_coo(row_sizes, col_sizes, rows, cols, blocks, *, device=None)
     """,
     "EinsumPlan": "__call__(A, B)",
     "BlockTensor": """
@@ -96,8 +95,9 @@ NAMES = {
         copy(); real; imag; conj(); astype(dtype); norm(); filter(eps)
     """,
     "DistributedMatrix": f"""{MATRIX}
-        scatter(matrix, comm=None, *, device=None)
-        from_local(part, comm=None, *, owners=None, device=None)
+        scatter(matrix, comm=None, *, owners=None, device=None)
+        load(path, comm=None, *, owners=None, device=None)
+        from_local(part, comm=None, *, owners=None, add=False, device=None)
         identity(sizes, comm=None, *, dtype='float64', device=None)
         gather(*, device=None); local; owners; comm; max_abs()
     """,

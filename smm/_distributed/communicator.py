@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from smm._core.errors import SmmError, SmmIndexError, SmmTypeError, SmmValueError, host_memory
 from smm._core.libraries import look_at
 from smm._devices.device import Device
+from smm._distributed import payloads
 from smm._distributed.library import mpi
 from smm._distributed.payloads import Message, Payload
 from smm._distributed.spans import Spans
@@ -55,8 +56,12 @@ class Communicator:
     @contextmanager
     def together(self, call: str) -> Iterator[None]:
         """Run a call that every rank must make, and describe in the same words."""
-        if self._call is not None:
-            yield
+        if outer := self._call:  # As in a solver. The outermost call reports any failure.
+            self._call = f"{call} within {outer}"
+            try:
+                yield
+            finally:
+                self._call = outer
             return
         _check_running()
         if not self._comm:
@@ -109,11 +114,13 @@ class Communicator:
         return result
 
     def total(self, own: NDArray[Any]) -> NDArray[Any]:
-        """Return the sum of all ranks' arrays."""
-        result = np.empty_like(own)
+        """Return the sum of all ranks' arrays, which MPI makes the same on each."""
+        terms, step = np.ravel(own), payloads.MESSAGE_BYTES // own.itemsize
+        sums = np.empty_like(terms)
         self.collect(None)
-        self._comm.Allreduce(own, result)
-        return result
+        for first in range(0, len(terms), step):
+            self._comm.Allreduce(terms[first : first + step], sums[first : first + step])
+        return sums.reshape(own.shape)
 
     def swap(
         self, items: NDArray[Any], counts: NDArray[np.int64]

@@ -16,6 +16,14 @@ class Partition:
     owners: NDArray[np.int32]
     links: int
     """The blocks off the diagonal that it was chosen for. With more, it knows locality better."""
+    is_given: bool = False
+    """Whether the user chose it."""
+
+    def or_better(self, other: "Partition") -> "Partition":
+        """Return the one that two matrices should share. Of two that were given, it is this one."""
+        if self.is_given or other.is_given:
+            return self if self.is_given else other
+        return other if other.links > self.links else self
 
     def matches(self, other: "Partition") -> bool:
         return self is other or np.array_equal(self.owners, other.owners)

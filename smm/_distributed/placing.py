@@ -1,6 +1,5 @@
 """A new distributed matrix's place: each rank's device, and each row's rank."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,21 @@ from smm._core.checks import check_range
 from smm._core.errors import SmmValueError
 from smm._devices.device import Device
 from smm._devices.registry import device_in_turn, device_setting, named_device
-from smm._distributed.communicator import Communicator
-from smm._distributed.exchange import labels_of, pattern_of
+from smm._distributed.calls import check_same_everywhere
+from smm._distributed.communicator import Communicator, communicator_of
+from smm._distributed.exchange import pattern_on
 from smm._distributed.partition import Partition, count_links, partition_of, share_evenly
+from smm._matrix import conversions
 from smm._sparse.axis import flat_integers
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
+
+
+def local_device(comm: Any = None) -> str:
+    """Return the device that this rank gets by default, to build its part on. All ranks call it."""
+    ranks = communicator_of(comm)
+    with ranks.together("local_device"):
+        return own_device(ranks, None).name
 
 
 def own_device(ranks: Communicator, device: Any, origin: str | None = None) -> Device:
@@ -29,27 +37,21 @@ def own_device(ranks: Communicator, device: Any, origin: str | None = None) -> D
     return device_in_turn(device, ranks.node_rank)
 
 
-def check_same_everywhere(
-    ranks: Communicator, values: Values, owners: NDArray[Any] | None = None
-) -> None:
-    """Refuse parts that do not belong to one matrix."""
-    own = {
-        "dtype": values.dtype.name,
-        "row_sizes": _digest(values.pattern.rows.host_sizes),
-        "col_sizes": _digest(values.pattern.columns.host_sizes),
-        "owners": None if owners is None else _digest(owners),
-    }
-    everyone = ranks.collect(own)
-    for rank, theirs in enumerate(everyone):
-        for name, first in everyone[0].items():
-            if theirs[name] != first:
-                raise SmmValueError(
-                    f"rank 0 has {name} {first}, but rank {rank} has {theirs[name]}; pass the "
-                    f"same {name} on every rank"
-                )
+def check_parts(ranks: Communicator, part: Values, **options: Any) -> None:
+    """Refuse parts that do not belong to one matrix, or that come with different options."""
+    rows, columns = part.pattern.rows.host_sizes, part.pattern.columns.host_sizes
+    check_same_everywhere(ranks, dtype=part.dtype, row_sizes=rows, col_sizes=columns, **options)
 
 
-def checked_owners(owners: Any, rows: int, ranks: int) -> NDArray[np.int32]:
+def without_blocks(device: Device, row_sizes: Any, col_sizes: Any, dtype: np.dtype[Any]) -> Values:
+    """Return the part of a rank that brings nothing."""
+    pattern = Pattern.empty(device, *conversions.make_axes(device, row_sizes, col_sizes))
+    return Values(pattern, device.empty(0, dtype))
+
+
+def checked_owners(owners: Any, rows: int, ranks: int) -> NDArray[np.int32] | None:
+    if owners is None:
+        return None
     found = flat_integers("owners", owners)
     if len(found) != rows:
         raise SmmValueError(f"owners has {len(found)} values; pass a rank for each of {rows} rows")
@@ -57,18 +59,22 @@ def checked_owners(owners: Any, rows: int, ranks: int) -> NDArray[np.int32]:
     return found.astype(np.int32)
 
 
-def partition_of_parts(
-    ranks: Communicator, part: Pattern, owners: NDArray[np.int32] | None
-) -> Partition:
+def partition_of_parts(ranks: Communicator, part: Pattern, owners: Any) -> Partition:
     """Return the user's partition, or else the one that rank 0 finds from all the patterns."""
+    owners = checked_owners(owners, len(part.rows), ranks.size)
+    check_same_everywhere(ranks, owners=owners)
     if owners is not None:
-        return Partition(owners, sum(ranks.collect(count_links(part))))
-    counts = np.zeros(ranks.size, np.int64)
-    counts[0] = len(part)
-    labels = ranks.swap(labels_of(part, slice(None)), counts)
-    return ranks.from_first(
-        lambda: partition_of(pattern_of(*labels, part, named_device("cpu"))[0], ranks.size)
-    )
+        return staying(ranks, part, owners, is_given=True)
+    if any(ranks.collect(len(part))[1:]):
+        part = pattern_on(ranks, part, np.zeros(len(part.rows), np.int32), named_device("cpu"))
+    return ranks.from_first(lambda: partition_of(part, ranks.size))
+
+
+def staying(
+    ranks: Communicator, part: Pattern, owners: NDArray[np.int32], *, is_given: bool
+) -> Partition:
+    """Return a partition with these owners, as if they were chosen for the ranks' parts."""
+    return Partition(owners, sum(ranks.collect(count_links(part))), is_given)
 
 
 def partition_of_columns(ranks: Communicator, transposed: Pattern, links: int) -> Partition:
@@ -76,8 +82,3 @@ def partition_of_columns(ranks: Communicator, transposed: Pattern, links: int) -
     claims = np.diff(transposed.host_indptr) * ranks.size + ranks.rank
     order = np.argsort(ranks.largest(claims) % ranks.size, kind="stable")
     return Partition(share_evenly(order, transposed.rows.host_sizes, ranks.size), links)
-
-
-def _digest(array: NDArray[Any]) -> str:
-    shown = np.array2string(array, threshold=8, separator=", ")
-    return f"{shown} (checksum {hashlib.sha256(array.tobytes()).hexdigest()[:16]})"

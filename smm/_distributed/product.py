@@ -6,6 +6,8 @@ rows. A row is never split. So each block sums the same products in the same ord
 a filter keeps its bound, and there are no partial sums to add.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,12 @@ from numpy.typing import NDArray
 from smm._core.integers import starts_of
 from smm._devices.device import Queue
 from smm._distributed.communicator import Communicator
-from smm._distributed.exchange import by_rank, exchange
+from smm._distributed.exchange import Route, by_rank
 from smm._sparse.elementwise import add, combine
 from smm._sparse.ordering import ROWS, locality_order, pass_order
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
-from smm._spgemm.product import Product, multiply
+from smm._spgemm.product import Product
 
 REQUEST = np.dtype([("row", np.int32)])
 """What a rank sends for each row that it needs."""
@@ -40,24 +42,74 @@ def multiply_rows(
     pattern: Pattern | None,
 ) -> Values:
     """Do as `multiply` does, for the rows of A that this rank holds."""
-    is_boundary = _boundary_rows(a.pattern, b_owners != ranks.rank)
-    boundary = _rows_of(queue, a, is_boundary, pattern) if is_boundary.any() else None
-    interior = None if boundary and is_boundary.all() else _rows_of(queue, a, ~is_boundary, pattern)
+    return RowProduct(ranks, b_owners, queue, a, b, threshold, pattern)(queue, a, b, alpha)
 
-    requests = _requests(queue, boundary[0] if boundary else None, threshold)
-    order, counts = by_rank(b_owners[requests["row"]], ranks.size)
-    blocks, counts = _requested_blocks(queue, b, *ranks.swap(requests[order], counts))
-    pending, parts = exchange(ranks, queue, b, blocks, counts, with_norms=threshold > 0), []
-    try:
-        if interior:
-            parts.append(multiply(queue, interior[0], b, alpha, threshold, interior[1]))
-        product = boundary and Product(queue, boundary[0], pending.values, threshold, boundary[1])
-    finally:
-        pending.wait()
-    if boundary and product:
-        parts.append(product(queue, boundary[0], pending.values, alpha))
-    del pending, product
-    return parts[0] if len(parts) == 1 else add(queue, parts[0], 1, parts[1])
+
+class RowProduct:
+    """As a `Product`, for the rows of A that this rank holds. All ranks make and call theirs."""
+
+    def __init__(
+        self, ranks: Communicator, b_owners: NDArray[np.int32], queue: Queue, a: Values, b: Values,
+        threshold: float, pattern: Pattern | None,
+    ) -> None:  # fmt: skip
+        is_boundary = _boundary_rows(a.pattern, b_owners != ranks.rank)
+        rows = partial(_Rows, a.pattern, threshold, pattern)
+        self._boundary = rows(is_boundary) if is_boundary.any() else None
+        self._interior = None if self._boundary and is_boundary.all() else rows(~is_boundary)
+
+        requests = _requests(queue, a, is_boundary, threshold)
+        order, counts = by_rank(b_owners[requests["row"]], ranks.size)
+        blocks, counts = _requested_blocks(queue, b, *ranks.swap(requests[order], counts))
+        norms = queue.download(b.norms(queue)) if threshold > 0 else None
+        self._route = Route(ranks, b.pattern, blocks, counts, norms=norms)
+
+    def plan(self, queue: Queue, a: Values, b: Values) -> None:
+        """Run the symbolic phases now, and keep them for many calls."""
+        if self._interior:
+            self._interior.plan(queue, a, b)
+        if self._boundary:
+            self._boundary.plan(queue, a, Values.empty(queue, self._route.pattern, b.dtype))
+
+    def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex, *_: Any) -> Values:
+        pending, parts = self._route.start(queue, b), []
+        try:
+            if self._interior:
+                parts.append(self._interior.prepared(queue, a, b)(alpha))
+            boundary = self._boundary and self._boundary.prepared(queue, a, pending.values)
+        finally:
+            pending.wait()
+        if boundary:
+            parts.append(boundary(alpha))
+        del pending, boundary
+        return parts[0] if len(parts) == 1 else add(queue, parts[0], 1, parts[1])
+
+
+class _Rows:
+    """Some rows of A, and of the result's pattern if that is given."""
+
+    def __init__(
+        self, a: Pattern, threshold: float, given: Pattern | None, chosen: NDArray[np.bool_]
+    ) -> None:
+        self._threshold, self._given = threshold, given
+        self._part: Pattern | None = None
+        self._planned: Product | None = None
+        if not chosen.all():
+            self._part = _restricted(a, chosen)
+            self._given = None if given is None else _restricted(given, chosen)
+            locality_order(a, ROWS)  # Once for all products with A, and not for each part.
+            pass_order(a, ROWS, self._part, ROWS)
+
+    def plan(self, queue: Queue, a: Values, b: Values) -> None:
+        self._planned = Product(queue, self._of(queue, a), b, pattern=self._given, keep=True)
+
+    def prepared(self, queue: Queue, a: Values, b: Values) -> Callable[[complex], Values]:
+        """Return what starts the numeric phase, given alpha. Until then, B's data is not read."""
+        a = self._of(queue, a)
+        product = self._planned or Product(queue, a, b, self._threshold, self._given)
+        return partial(product, queue, a, b)
+
+    def _of(self, queue: Queue, a: Values) -> Values:
+        return a if self._part is None else combine(queue, self._part, a)
 
 
 def _boundary_rows(a: Pattern, is_remote: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -69,39 +121,25 @@ def _boundary_rows(a: Pattern, is_remote: NDArray[np.bool_]) -> NDArray[np.bool_
     return is_boundary
 
 
-def _rows_of(
-    queue: Queue, a: Values, chosen: NDArray[np.bool_], result: Pattern | None
-) -> tuple[Values, Pattern | None]:
-    """Return some rows of A, and of the result's pattern if that is given."""
-    if chosen.all():
-        return a, result
-    part = combine(queue, _restricted(a.pattern, chosen), a)
-    locality_order(a.pattern, ROWS)  # Once for all products with A, and not for each part.
-    pass_order(a.pattern, ROWS, part.pattern, ROWS)
-    return part, None if result is None else _restricted(result, chosen)
-
-
 def _restricted(pattern: Pattern, chosen: NDArray[np.bool_]) -> Pattern:
     rows = pattern.host_block_rows
     blocks = rows[chosen[rows]], pattern.host_indices[chosen[rows]]
     return Pattern.from_host(pattern.device, pattern.rows, pattern.columns, *blocks)
 
 
-def _requests(queue: Queue, a: Values | None, threshold: float) -> NDArray[Any]:
-    """Return the rows of B that A touches and, with a filter, each one's least useful norm."""
-    dtype = _REQUEST_WITH_FLOOR if threshold > 0 else REQUEST
-    if a is None:
-        return np.empty(0, dtype)
-    pattern = a.pattern
-    rows = np.flatnonzero(np.bincount(pattern.host_indices))
-    requests = np.empty(len(rows), dtype)
+def _requests(queue: Queue, a: Values, chosen: NDArray[np.bool_], threshold: float) -> NDArray[Any]:
+    """Return the rows of B that some of A's touch; with a filter, each one's least useful norm."""
+    pattern, block_rows = a.pattern, a.pattern.host_block_rows
+    blocks = chosen[block_rows]
+    rows = np.flatnonzero(np.bincount(columns := pattern.host_indices[blocks]))
+    requests = np.empty(len(rows), _REQUEST_WITH_FLOOR if threshold > 0 else REQUEST)
     requests["row"] = rows
-    if threshold > 0:
+    if threshold > 0 and len(rows):
         # The rule of `each_pair` in templates/spgemm/factors.j2, with room for rounding.
-        least = threshold / np.diff(pattern.host_indptr)[pattern.host_block_rows] * (1 - 1e-9)
+        least = threshold / np.diff(pattern.host_indptr)[block_rows[blocks]] * (1 - 1e-9)
         floors = np.full(len(pattern.columns), np.inf)
         with np.errstate(all="ignore"):
-            np.minimum.at(floors, pattern.host_indices, least / queue.download(a.norms(queue)))
+            np.minimum.at(floors, columns, least / queue.download(a.norms(queue))[blocks])
         requests["floor"] = floors[rows]
     return requests
 

@@ -17,7 +17,7 @@ from scipy.fft import dct
 
 from smm._linalg.lanczos import Interval
 from smm._linalg.solver import Solver
-from smm._linalg.vectors import Vectors, times
+from smm._linalg.vectors import Vectors
 from smm._matrix.functions import add, vdot
 from smm._matrix.operators import M
 
@@ -49,11 +49,11 @@ def expansion(f: Function, interval: Interval, tolerance: float) -> Chebyshev | 
 def times_vectors(series: Chebyshev, A: M, x: Vectors) -> tuple[Vectors, Vectors]:
     """Return series(A) @ x, and the same for the polynomial of the next degree."""
     offset, scale = map(float, series.mapparms())
-    before, term = x, scale * times(A, x) + offset * x
+    before, term = x, scale * (A @ x) + offset * x
     total = series.coef[0] * x
     for coefficient in series.coef[1:]:
         total = total + coefficient * term
-        before, term = term, 2 * (scale * times(A, term) + offset * term) - before
+        before, term = term, 2 * (scale * (A @ term) + offset * term) - before
     return total, term
 
 

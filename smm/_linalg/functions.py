@@ -11,7 +11,7 @@ from smm._core.errors import SmmTypeError, SmmValueError
 from smm._linalg.chebyshev import MAX_DEGREE, BabySteps, Function, expansion, times_vectors
 from smm._linalg.lanczos import Interval, spectra
 from smm._linalg.solver import Solver
-from smm._linalg.vectors import largest_row, probes, times
+from smm._linalg.vectors import largest_row, probes
 from smm._matrix.functions import add
 from smm._matrix.operators import M
 
@@ -39,7 +39,7 @@ def function_of(solver: Solver, A: M, size: float, f: Function) -> M:
             if not largest_row(last) < _MOST_GROWTH:
                 continue
         F = _summed(solver, series / scale, A)
-        solver.accept(largest_row(times(F, vectors.astype(F.dtype)) - expected), "f(A)")
+        solver.accept(largest_row(F @ vectors.astype(F.dtype) - expected), "f(A)")
         return scale * F
     raise SmmValueError(_not_smooth(Interval(low * size, high * size)))
 

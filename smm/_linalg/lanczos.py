@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import eigh_tridiagonal
 
-from smm._linalg.vectors import Vectors, random_vectors, times
+from smm._linalg.vectors import Vectors, random_vectors
 from smm._matrix.operators import M
 
 MOST_STEPS = 256
@@ -80,7 +80,7 @@ def spectra(A: M, steps: int, most_steps: int) -> Iterator[Spectrum]:
     vector /= math.sqrt(_dot(vector, vector))
     previous = np.zeros_like(vector)
     while True:
-        image = times(A, vector)
+        image = A @ vector
         previous *= couplings[-1]
         image -= previous
         diagonal.append(_dot(vector, image))

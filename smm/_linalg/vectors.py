@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smm._matrix.operators import M
-from smm.distributed import DistributedMatrix
 
 Vectors = NDArray[Any]
 
@@ -20,14 +19,6 @@ def random_vectors(A: M, *count: int) -> Vectors:
     if A.dtype.kind == "c":
         return np.asarray((numbers + 1j * rng.standard_normal(shape)) / np.sqrt(2), A.dtype)
     return numbers.astype(A.dtype, copy=False)
-
-
-def times(A: M, x: Vectors) -> Vectors:
-    """Return A @ x. All ranks hold the whole of both vectors."""
-    if isinstance(A, DistributedMatrix):
-        return A._ranks.total(A.local @ x)
-    product: Vectors = A @ x
-    return product
 
 
 def probes(A: M) -> Vectors:
@@ -46,5 +37,5 @@ def distance_from_identity(*factors: M) -> float:
     """Return `largest_row` of a product minus the identity."""
     images = start = probes(factors[0])
     for factor in reversed(factors):
-        images = times(factor, images)
+        images = factor @ images
     return largest_row(images - start)

@@ -29,8 +29,8 @@ def from_coo(
     return _assembled(home, *axes, rows, cols, data, found, shapes)
 
 
-def with_blocks(old: Values, rows: Any, cols: Any, blocks: Any, *, adds: bool) -> Values:
-    """The result has the matrix's dtype, to which the blocks are converted."""
+def changes_to(old: Values, rows: Any, cols: Any, blocks: Any) -> Values:
+    """Return the blocks that a user gives for a matrix, in its dtype."""
     pattern, (data, shapes) = old.pattern, _flattened(blocks, takes_integers=True)
     home, found = conversions.placed("blocks", data, pattern.device.name)
     if found.dtype.kind == "c" and old.dtype.kind != "c":
@@ -39,10 +39,15 @@ def with_blocks(old: Values, rows: Any, cols: Any, blocks: Any, *, adds: bool) -
             "or convert the matrix with astype"
         )
     new = _assembled(home, pattern.rows, pattern.columns, rows, cols, data, found, shapes)
+    if new.dtype == old.dtype:
+        return new
     with home.matrix_queue() as queue:
-        if new.dtype != old.dtype:
-            new = Values(new.pattern, flat.combine(queue, new.data, dtype=old.dtype))
-        return elementwise.add(queue, old, 1, new, operation="" if adds else "overlay")
+        return Values(new.pattern, flat.combine(queue, new.data, dtype=old.dtype))
+
+
+def changed(old: Values, changes: Values, *, adds: bool) -> Values:
+    with old.pattern.device.matrix_queue() as queue:
+        return elementwise.add(queue, old, 1, changes, operation="" if adds else "overlay")
 
 
 def each_block(values: Values) -> Iterator[tuple[int, int, NDArray[Any]]]:

@@ -93,10 +93,19 @@ def from_blocks(
     block_rows = block_rows_of(flat_integers("indptr", indptr), len(rows), len(indices))
     values = in_order(home, rows, columns, block_rows, indices, "data", data, found)
     if len(values.pattern) < len(indices):
-        keys = np.sort(block_rows * len(columns) + indices)
-        block = divmod(int(keys[np.diff(keys).argmin()]), len(columns))
-        raise SmmValueError(f"indices names the block {block} twice; from_coo adds such blocks up")
+        sorted_once(block_rows, indices, columns)  # It names the repeated block.
     return values
+
+
+def sorted_once(
+    block_rows: NDArray[np.int64], indices: NDArray[np.int64], columns: Axis
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the rows and columns of a user's blocks in order, and refuse one that repeats."""
+    keys = np.sort(block_rows * len(columns) + indices)
+    for key in keys[1:][np.diff(keys) == 0][:1].tolist():
+        block = divmod(key, len(columns))
+        raise SmmValueError(f"indices names the block {block} twice; from_coo adds such blocks up")
+    return np.divmod(keys, max(len(columns), 1))
 
 
 def in_order(

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -40,7 +41,7 @@ _KIND = "a {} matrix on {} times a {} array of shape {}"
 
 def times_dense(
     a: Values, dense: Any, roles: Roles = RIGHT, alpha: Any = 1, beta: Any = 0, out: Any = None,
-    stream: Any = None,
+    stream: Any = None, multiply: Callable[..., None] = multiply_dense,
 ) -> Any:  # fmt: skip
     """Return alpha times the product + beta out, in `out` or else on the dense array's side."""
     device, rows, columns = a.pattern.device, a.pattern.rows, a.pattern.columns
@@ -59,11 +60,11 @@ def times_dense(
 
     if x.on_device or device.is_host:
         with device.matrix_queue(stream, x, y) as queue:
-            multiply_dense(queue, a, x, y, form, alpha, beta)
+            multiply(queue, a, x, y, form, alpha, beta)
     else:
         with device.matrix_queue(stream) as queue:
             copy = device.upload(y.owner) if beta != 0 else queue.empty(shape, y.dtype)
-            multiply_dense(queue, a, device.upload(x.owner), copy, form, alpha, beta)
+            multiply(queue, a, device.upload(x.owner), copy, form, alpha, beta)
             if y.nbytes:
                 cast("GpuQueue", queue).fetch(y.owner.ravel().view(np.uint8), copy.pointer)
     if out is not None:
@@ -124,11 +125,11 @@ def _kind_of(a: Values, B: Any) -> tuple[Any, ...]:
     return a.data.dtype, a.pattern.device.name, x.dtype, x.shape
 
 
-def times_vector(a: Values, x: Any, op: str) -> Any:
+def times_vector(a: Values, x: Any, op: str, **options: Any) -> Any:
     """Return op(A) @ x for SciPy's solvers, which may pass any dtype that A's can hold."""
     if isinstance(x, np.ndarray) and x.dtype != a.dtype and np.can_cast(x.dtype, a.dtype):
         x = x.astype(a.dtype)
-    return times_dense(a, x, Roles(op_matrix=op, name="x"))
+    return times_dense(a, x, Roles(op_matrix=op, name="x"), **options)
 
 
 def _operand(device: Device, dense: Any, name: str) -> Array:

@@ -3,14 +3,12 @@
 import math
 import operator
 import os
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from smm._core.arrays import read_only
 from smm._core.checks import check_switch
 from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError, host_memory
 from smm._devices.registry import named_device
@@ -129,30 +127,6 @@ class BlockMatrix(Matrix):
         """The number of stored blocks."""
         return len(self._values.pattern)
 
-    @property
-    def indptr(self) -> NDArray[np.int64]:
-        """Where each block row starts in `indices`, and where the last one ends; read-only."""
-        return read_only(self._values.pattern.host_indptr)
-
-    @property
-    def indices(self) -> NDArray[np.int32]:
-        """Each stored block's column, sorted within its row; read-only."""
-        return read_only(self._values.pattern.host_indices)
-
-    @property
-    def data(self) -> Any:
-        """The row-major blocks in the order of `indices`: flat, on the device, and not a copy."""
-        return self._values.pattern.device.share(self._values.data)
-
-    @operation
-    def with_data(self, data: Any, *, copy: bool = True) -> Self:
-        """Return a matrix with these blocks and other flat data, from either side, of any dtype.
-
-        With `copy=False` it may use the array itself, which must then never be written again.
-        """
-        copy = check_switch("copy", copy)
-        return self._with(conversions.with_data(self._values.pattern, data, copy=copy))
-
     @operation
     def with_blocks(
         self, rows: ArrayLike, cols: ArrayLike, blocks: Any, *, add: bool = False
@@ -162,7 +136,8 @@ class BlockMatrix(Matrix):
         A call copies the whole matrix once, so give it all changes together.
         """
         adds = check_switch("add", add)
-        return self._with(assembly.with_blocks(self._values, rows, cols, blocks, adds=adds))
+        changes = assembly.changes_to(self._values, rows, cols, blocks)
+        return self._with(assembly.changed(self._values, changes, adds=adds))
 
     @operation
     def submatrix(self, block_rows: ArrayLike | slice, block_cols: ArrayLike | slice) -> Self:
@@ -186,11 +161,6 @@ class BlockMatrix(Matrix):
         with self._queue() as queue:
             return self._with(reblocked(queue, self._values, rows, columns))
 
-    @host_memory()
-    def blocks(self) -> Iterator[tuple[int, int, NDArray[Any]]]:
-        """Yield (i, j, block) for each stored block, row by row. They are read-only, in NumPy."""
-        return assembly.each_block(self._values)
-
     def block(self, i: int, j: int) -> NDArray[Any]:
         """Return a copy of the block in block row i and block column j; zeros if it is absent."""
         pattern, device = self._values.pattern, self._values.pattern.device
@@ -203,12 +173,6 @@ class BlockMatrix(Matrix):
         (offset,) = device.read(pattern.offsets.view(place, 1)).tolist()
         return conversions.host_copy(device, self._values.data.view(offset, *shape))
 
-    @host_memory()
-    def block_norms(self) -> NDArray[np.float64]:
-        """Return each stored block's Frobenius norm, in the order of `to_blocks`."""
-        with self._queue() as queue:
-            return conversions.host_copy(queue.device, self._values.norms(queue))
-
     def to_dense(self) -> NDArray[Any]:
         """Return the whole matrix as a NumPy array."""
         return conversions.to_dense(self._values)
@@ -217,14 +181,6 @@ class BlockMatrix(Matrix):
     def to_scipy(self) -> Any:
         """Return a BSR array if all blocks have one shape, else a CSR array."""
         return scipy_formats.to_scipy(self._values)
-
-    @host_memory()
-    def to_blocks(self, out: Any = None) -> conversions.BlockCsr:
-        """Return the five arguments of `from_blocks` in NumPy, with each row's columns sorted.
-
-        The data goes to the front of `out`, if that is given: a flat array on either side.
-        """
-        return conversions.to_blocks(self._values, out)
 
     def to(self, device: str) -> Self:
         """Return this matrix on a device."""

@@ -2,16 +2,17 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from smm._core.arrays import Array
-from smm._core.checks import check_eps
-from smm._core.errors import SmmTypeError
+from smm._core.arrays import Array, read_only
+from smm._core.checks import check_eps, check_switch
+from smm._core.errors import SmmTypeError, host_memory
 from smm._devices.device import Device
+from smm._matrix import assembly, conversions
 from smm._matrix.block_array import BlockArray, check_same, operation
 from smm._matrix.scaling import scaled
 from smm._sparse import elementwise, reductions
@@ -64,6 +65,52 @@ class Matrix(BlockArray):
     @abstractmethod
     def max_abs(self) -> float: ...
 
+    @abstractmethod
+    def __matmul__(self, other: Any) -> Any: ...
+
+    @property
+    def indptr(self) -> NDArray[np.int64]:
+        """Where each block row starts in `indices`, and where the last one ends; read-only."""
+        return read_only(self._values.pattern.host_indptr)
+
+    @property
+    def indices(self) -> NDArray[np.int32]:
+        """Each stored block's column, sorted within its row; read-only."""
+        return read_only(self._values.pattern.host_indices)
+
+    @property
+    def data(self) -> Any:
+        """The row-major blocks in the order of `indices`: flat, on the device, and not a copy."""
+        return self._values.pattern.device.share(self._values.data)
+
+    @operation
+    def with_data(self, data: Any, *, copy: bool = True) -> Self:
+        """Return a matrix with these blocks and other flat data, from either side, of any dtype.
+
+        With `copy=False` it may use the array itself, which must then never be written again.
+        """
+        copy = check_switch("copy", copy)
+        return self._with(conversions.with_data(self._values.pattern, data, copy=copy))
+
+    @host_memory()
+    def blocks(self) -> Iterator[tuple[int, int, NDArray[Any]]]:
+        """Yield (i, j, block) for each stored block, row by row. They are read-only, in NumPy."""
+        return assembly.each_block(self._values)
+
+    @host_memory()
+    def block_norms(self) -> NDArray[np.float64]:
+        """Return each stored block's Frobenius norm, in the order of `to_blocks`."""
+        with self._queue() as queue:
+            return conversions.host_copy(queue.device, self._values.norms(queue))
+
+    @host_memory()
+    def to_blocks(self, out: Any = None) -> conversions.BlockCsr:
+        """Return the five arguments of `from_blocks` in NumPy, with each row's columns sorted.
+
+        The data goes to the front of `out`, if that is given: a flat array on either side.
+        """
+        return conversions.to_blocks(self._values, out)
+
     @operation
     def filter(self, eps: float) -> Self:
         """Return the matrix without the blocks whose Frobenius norm is below eps."""
@@ -99,12 +146,6 @@ class Matrix(BlockArray):
         with self._queue() as queue:
             kept = elementwise.common_pattern(queue, own, diagonal)
             return self._with(elementwise.restricted(queue, self._values, kept))
-
-    @operation
-    def __rmatmul__(self, other: Any) -> Any:
-        raise SmmTypeError(
-            f"a dense array cannot stand left of a {self._kind}; use (A.T @ dense.T).T"
-        )
 
     @property
     def _data(self) -> Array:

@@ -82,16 +82,10 @@ class MatmulPlan:
         if isinstance(self._product, DensePlan):
             return self._product(A, B, alpha, beta, out, stream)
         a, b = checked_pair(A, B)
-        _check_plannable(A)
-        if (A.device, A.dtype) != self._kind:
-            device, dtype = self._kind
-            raise SmmValueError(
-                f"A is {A.dtype} on {A.device}, but the plan is for {dtype} on {device}; plan again"
-            )
+        if not isinstance(A, BlockMatrix):
+            raise SmmTypeError(f"A is a {A._kind}, but the plan is for a BlockMatrix; plan again")
         product = self._product
-        for name, given, planned in zip("AB", (a, b), product.patterns, strict=True):
-            if not planned.matches(given.pattern):
-                raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
+        self._check_planned(A, B, product.patterns)
         update = checked_update(A, B, alpha, beta, out, 0, False, *product.ops)
         with A._queue(stream) as queue:
             if queue.is_capturing and out is not None and not out._values.data.is_replayed:
@@ -103,6 +97,16 @@ class MatmulPlan:
         raise SmmTypeError(
             "a plan cannot be pickled or copied; call plan_matmul where it is needed"
         )
+
+    def _check_planned(self, A: Matrix, B: Matrix, patterns: tuple[Pattern, Pattern]) -> None:
+        if (A.device, A.dtype) != self._kind:
+            device, dtype = self._kind
+            raise SmmValueError(
+                f"A is {A.dtype} on {A.device}, but the plan is for {dtype} on {device}; plan again"
+            )
+        for name, given, planned in zip("AB", (A, B), patterns, strict=True):
+            if not planned.matches(given._values.pattern):
+                raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
 
 
 @operation
@@ -120,14 +124,8 @@ def plan_matmul(
             raise SmmValueError("a product with a dense array is dense; leave pattern out")
         dense = DensePlan(A, B, op_a, op_b)
         return with_handle(MatmulPlan(dense, (A.device, A.dtype)), dense.shape)
-    ops, axes = _checked_ops(A, B, op_a, op_b)
-    _check_plannable(A)
-    given = None
-    if pattern is not None:
-        if not isinstance(pattern, BlockMatrix):
-            raise SmmTypeError(f"pattern has type {type(pattern).__name__}; pass a BlockMatrix")
-        check_same("device", "A", A.device, "pattern", pattern.device)
-        _check_axes(given := pattern._values.pattern, "pattern", ops, axes)
+    ops = checked_plan(A, B, op_a, op_b, pattern)
+    given = None if pattern is None else pattern._values.pattern
     with A._queue() as queue:
         product = Product(queue, A._values, B._values, pattern=given, ops=ops, keep=True)
     return with_handle(MatmulPlan(product, (A.device, A.dtype)), (product.method.result.elements,))
@@ -141,9 +139,15 @@ def _check_not_read(out: BlockMatrix, A: BlockMatrix, B: BlockMatrix, beta: comp
         )
 
 
-def _check_plannable(A: Any) -> None:
-    if not isinstance(A, BlockMatrix):
-        raise SmmTypeError(f"A has type {type(A).__name__}, which has no plans; use smm.matmul")
+def checked_plan(A: Any, B: Any, op_a: Any, op_b: Any, pattern: Any) -> Ops:
+    """Check the arguments of `plan_matmul` for two block matrices."""
+    ops, axes = _checked_ops(A, B, op_a, op_b)
+    if pattern is not None:
+        if not isinstance(pattern, Matrix) or pattern._kind != A._kind:
+            raise SmmTypeError(f"pattern has type {type(pattern).__name__}; pass a {A._kind}")
+        check_same("device", "A", A.device, "pattern", pattern.device)
+        _check_axes(pattern._values.pattern, "pattern", ops, axes)
+    return ops
 
 
 class Update(NamedTuple):
