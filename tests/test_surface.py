@@ -107,9 +107,9 @@ OWNERS = {
     "dbcsr": (smm.dbcsr, "api"),
     "linalg": (smm.linalg, "solvers"),
     "distributed": (smm.distributed, "api"),
-    "StackPlan": (smm.StackPlan, "api"),
+    "StackPlan": (smm.StackPlan, "stacks"),
     "TaskPlan": (smm.TaskPlan, "tasks"),
-    "PlanInfo": (smm.PlanInfo, "api"),
+    "PlanInfo": (smm.PlanInfo, "stacks"),
     "MatmulPlan": (smm.MatmulPlan, "block-matrices"),
     "BlockMatrix": (smm.BlockMatrix, "block-matrices"),
     "EinsumPlan": (smm.EinsumPlan, "tensors"),
@@ -135,12 +135,12 @@ FLAGS = {
     "timer pack": (
         time_packing,
         "tile working-set padding dtype device warmup repeat json csv",
-        "packing",
+        "timer",
     ),
     "timer matmul": (
         time_products,
         "eps rows block-sizes repeat distributed dtype seed device baseline json csv",
-        "block-matrices distributed",
+        "timer",
     ),
 }
 SETTINGS = "CACHE_DIR TUNING_DIR DEVICE NUM_THREADS MPI_DEVICE_BUFFERS NVCC"
