@@ -120,7 +120,7 @@ OWNERS = {
 CHOICE = "triplets sizes cases sample seed dtype op-a op-b layout atomic version"
 CALLS = "repeat dtype seed device baseline json csv"
 FLAGS = {
-    "generate": (generate, f"{CHOICE} target arch out compile library", "generate timer"),
+    "generate": (generate, f"{CHOICE} target arch out compile library bindings", "generate timer"),
     "tune": (tune, f"{CHOICE} device workload entries budget table again", "tuning timer"),
     "timer": (
         time_stacks,

@@ -33,12 +33,16 @@ def render(
     dtype = np.dtype(dtype)
     summed = dtype if summed is None else summed
     declare = Declarations(on_host=target.platform == "c", element=dtype, value=summed)
-    text = _environment().get_template(f"{template}.j2").render(
-        name=name, target=target, declare=declare, threads=threads, shared_bytes=shared_bytes,
-        dtype=dtype, is_complex=dtype.kind == "c", real=real_type(dtype),
+    text = render_text(
+        template, name=name, target=target, declare=declare, threads=threads,
+        shared_bytes=shared_bytes, dtype=dtype, is_complex=dtype.kind == "c", real=real_type(dtype),
         summed_real=real_type(summed), **values,
     )  # fmt: skip
     return Source(name, text, declare.declared, threads, shared_bytes)
+
+
+def render_text(template: str, /, **values: Any) -> str:
+    return _environment().get_template(f"{template}.j2").render(**values)
 
 
 def real_type(dtype: DTypeLike) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -39,6 +40,7 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.option("--out", type=_FOLDER, default="generated", show_default=True)
 @click.option("--compile", "compiles", is_flag=True, help="Also build each file. Needs no GPU.")
 @click.option("--library", type=_FOLDER, help="Write a CMake project for C and Fortran instead.")
+@click.option("--bindings", type=_FOLDER, help="Write one for block matrices, which embeds Python.")
 @click.version_option(__version__)
 def main(
     selection: Selection,
@@ -47,11 +49,16 @@ def main(
     out: Path,
     compiles: bool,
     library: Path | None,
+    bindings: Path | None,
 ) -> int:
     """Write one self-contained source file for each triplet, and a manifest.
 
     With --library, write a CMake project instead, which has DBCSR's layout and entry points.
+    With --bindings, write one for whole block matrices and their solvers.
     """
+    if bindings is not None:
+        _write_bindings(bindings)
+        return 0
     target = find_target(platform, arch)
     if library is None:
         _write_kernels(selection, target, out, compiles)
@@ -66,6 +73,17 @@ def main(
 
 def _was_given(option: str) -> bool:
     return click.get_current_context().get_parameter_source(option) != ParameterSource.DEFAULT
+
+
+def _write_bindings(folder: Path) -> None:
+    from smm._bindings.project import MARK, write_bindings  # Here, since it imports much of SciPy.
+
+    if any(map(_was_given, set(click.get_current_context().params) - {"bindings"})):
+        raise click.UsageError("--bindings serves every shape and device; pass it alone")
+    check_outputs([folder / BUILD_FILE], ())
+    check_folder(folder, MARK, "bindings")
+    write_bindings(folder, write_output)
+    click.echo(f"Wrote the bindings for {sys.prefix}; see {folder / BUILD_FILE}")
 
 
 def _write_library(selection: Selection, target: Target, folder: Path) -> None:

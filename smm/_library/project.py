@@ -27,6 +27,8 @@ from smm._library.kernels import (
 from smm._stacks.problem import Problem, Triplet
 
 BUILD_FILE = "CMakeLists.txt"
+RELEASE = ".".join(re.findall(r"[0-9]+", __version__)[:3])
+"""The version as CMake takes it."""
 
 _MARK = f"# smm-library, version {interface.VERSION}"
 _GPU_KERNELS_IN_A_FILE = 8  # A GPU's compiler takes longer to start than to compile a kernel.
@@ -40,14 +42,14 @@ _SHARED_FILES = (
 _LARGEST_EXAMPLE = 128
 
 
-def check_folder(folder: Path) -> None:
+def check_folder(folder: Path, mark: str = _MARK, noun: str = "library") -> None:
     """Refuse a folder in which the project would replace files that smm did not write."""
     if not folder.is_dir() or not any(folder.iterdir()):
         return
     build_file = folder / BUILD_FILE
-    if not build_file.is_file() or read_text(build_file).partition("\n")[0] != _MARK:
+    if not build_file.is_file() or read_text(build_file).partition("\n")[0] != mark:
         raise SmmValueError(
-            f"{folder} is not empty, and holds no library of this smm; name a new folder"
+            f"{folder} is not empty, and holds no {noun} of this smm; name a new folder"
         )
 
 
@@ -117,7 +119,7 @@ def _values(
     return {
         "mark": _MARK,
         "version": __version__,
-        "release": ".".join(re.findall(r"[0-9]+", __version__)[:3]),
+        "release": RELEASE,
         "interface": interface.VERSION,
         "types": types,
         "statuses": interface.STATUSES,

@@ -1,0 +1,1 @@
+"""Block matrices for C and Fortran: a CMake project, and the Python that its library embeds."""

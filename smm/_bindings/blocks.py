@@ -1,0 +1,92 @@
+"""Block CSR in the caller's conventions: counted from 0 or 1, with blocks in either order."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError
+from smm._core.limits import MAX_DIMENSION
+from smm._matrix.matrix import BlockMatrix
+from smm._sparse.values import Values
+
+Indices = NDArray[np.int32]
+
+
+def built(
+    row_sizes: Indices, col_sizes: Indices, indptr: Indices, indices: Indices, data: Any,
+    device: str | None, base: int, *, column_major: bool,
+) -> BlockMatrix:  # fmt: skip
+    """Return a copy of the caller's matrix. A message counts as the caller does."""
+    _check_range("row_sizes", row_sizes, 1, MAX_DIMENSION, base)
+    _check_range("col_sizes", col_sizes, 1, MAX_DIMENSION, base)
+    _check_range("indices", indices, base, len(col_sizes) - 1 + base, base)
+    ends = int(indptr[0]), int(indptr[-1])
+    if ends != (base, len(indices) + base) or np.any(indptr[1:] < indptr[:-1]):
+        raise SmmValueError(
+            f"indptr goes from {ends[0]} to {ends[1]}; for the {len(indices)} blocks of indices "
+            f"it must rise from {base} to {len(indices) + base}, and never fall"
+        )
+    indptr, indices = indptr - base, indices - base
+    try:
+        matrix = BlockMatrix.from_blocks(row_sizes, col_sizes, indptr, indices, data, device=device)
+    except SmmValueError:
+        _check_blocks(row_sizes, col_sizes, indptr, indices, data.shape[0], base)
+        raise
+    return _reordered(matrix, was_column_major=True) if column_major else matrix
+
+
+def read_back(
+    matrix: BlockMatrix, indptr: Indices, indices: Indices, data: Any, base: int, *,
+    column_major: bool,
+) -> None:  # fmt: skip
+    """Write to the front of the caller's arrays, or to none of them."""
+    if data.dtype != matrix.dtype:
+        raise SmmTypeError(f"data has the type {data.dtype}, but the matrix has {matrix.dtype}")
+    rows, blocks = len(matrix.row_sizes), matrix.nblocks
+    needs = ("indptr", indptr, rows + 1), ("indices", indices, blocks)
+    for name, array, length in (*needs, ("data", data, matrix._values.pattern.elements)):
+        if array.shape[0] < length:
+            raise SmmValueError(
+                f"{name} has room for {array.shape[0]} values, but the matrix has {length}; "
+                "smm_matrix_info tells how many"
+            )
+    if column_major:
+        matrix = _reordered(matrix, was_column_major=False)
+    _, _, own_indptr, own_indices, _ = matrix.to_blocks(out=data)
+    indptr[: rows + 1], indices[:blocks] = own_indptr + base, own_indices + base
+
+
+def _reordered(matrix: BlockMatrix, *, was_column_major: bool) -> BlockMatrix:
+    """Return the same pattern, with the elements of each block in the other order."""
+    pattern = source = matrix._values.pattern
+    if was_column_major:  # Such a block is its transpose, row-major.
+        source = replace(
+            pattern, rows=pattern.columns, columns=pattern.rows,
+            block_rows=pattern.indices, indices=pattern.block_rows,
+        )  # fmt: skip
+    with matrix._queue() as queue:
+        values = Values(source, matrix._values.data)
+        return BlockMatrix(values.moved(queue, pattern, pattern.offsets, transposes=True))
+
+
+def _check_range(name: str, values: Indices, low: int, high: int, base: int) -> None:
+    if len(values) and (values.min() < low or values.max() > high):
+        place = int(np.argmax((values < low) | (values > high)))
+        element = f"{name}({place + 1})" if base else f"{name}[{place}]"
+        raise SmmIndexError(f"{element} is {values[place]}; it must be from {low} to {high}")
+
+
+def _check_blocks(
+    row_sizes: Indices, col_sizes: Indices, indptr: Indices, indices: Indices, elements: int,
+    base: int,
+) -> None:  # fmt: skip
+    """Name the faults that cost too much to look for in every call."""
+    rows = np.repeat(np.arange(len(row_sizes)), np.diff(indptr))
+    places, counts = np.unique(rows * len(col_sizes) + indices, return_counts=True)
+    for place in places[counts > 1][:1].tolist():
+        row, column = divmod(place, len(col_sizes))
+        raise SmmValueError(f"indices names the block ({row + base}, {column + base}) twice")
+    if (needed := row_sizes[rows].astype(np.int64) @ col_sizes[indices]) != elements:
+        raise SmmValueError(f"data has {elements} elements, but the blocks have {needed}")
