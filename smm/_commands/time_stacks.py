@@ -69,7 +69,8 @@ def main(
     """Check stack kernels against numpy.einsum in every element, and time the right ones.
 
     The exit status is the number of errors, at most 254, or 255 for a wrong call. The other modes
-    are once, bmm, tasks, einsum, pack, unpack and matmul, as in smm-timer once --help.
+    are once, bmm, tasks, einsum, task-batches, matmul, pack and unpack, as in smm-timer once
+    --help.
     """
     cases = selection.cases(entries)
     problems = [case.problem for case in cases]
