@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import os
 import shlex
 import shutil
@@ -211,3 +212,25 @@ def in_tiles(monkeypatch):
         monkeypatch.setattr(cost, verdict, lambda *arguments: True)
     monkeypatch.setattr(tiled.TiledProduct, "__call__", watched)
     return results
+
+
+METHODS = [
+    ("cpu", "rowwise"),
+    ("cpu", "blockwise"),
+    *(("emulated", each) for each in ("blockwise", "tiled", "sorted")),
+    *(pytest.param(("cuda", x), marks=pytest.mark.gpu) for x in ("blockwise", "tiled", "sorted")),
+]
+
+
+@pytest.fixture(params=METHODS, ids="-".join)
+def home(request, monkeypatch, caplog):
+    """A device on which all products take one method."""
+    name, method = request.param
+    device = request.getfixturevalue(name)
+    if method == "tiled":
+        request.getfixturevalue("in_tiles")
+    monkeypatch.setattr(cost, "are_tiny", lambda *_: method == "rowwise")
+    monkeypatch.setattr(cost, "sorting_pays", lambda *_: method == "sorted")
+    caplog.set_level(logging.DEBUG, "smm")
+    yield device
+    assert any(each.message.startswith(method) for each in caplog.get_records("call"))

@@ -95,6 +95,23 @@ def test_products(rows, inner, columns, dtype, density):
     assert smm.matmul(A, B, alpha=0).nblocks == 0
 
 
+def test_hermitian_products():
+    a = blocky(RAGGED, FEW, "complex128", 0.2)
+    A, exact = spread(a, RAGGED, FEW), a @ a.conj().T
+    C = smm.matmul(A, A, op_b="C", hermitian=True, eps=1e-12)
+    assert_equals(C, exact, sum(FEW))
+    assert (C - C.H).max_abs() == 0
+    smm.matmul(A, A.H, hermitian=True, beta=2, out=C, keep_pattern=True)
+    assert_equals(C, 3 * exact, 3 * sum(FEW))
+    with pytest.raises(ValueError, match="out has a block without its mirror image"):
+        smm.matmul(A, A.H, hermitian=True, out=spread(np.triu(exact), RAGGED), keep_pattern=True)
+    for pattern in None, C:
+        plan = smm.plan_matmul(A, A, op_b="C", hermitian=True, pattern=pattern)
+        assert_equals(plan(A, 2 * A, beta=1, out=C.copy()), 5 * exact, 5 * sum(FEW))
+    with pytest.raises(ValueError, match="pattern has a block without its mirror image"):
+        smm.plan_matmul(A, A.H, hermitian=True, pattern=spread(np.triu(exact), RAGGED))
+
+
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_other_operations(dtype):
     a, b = (blocky(RAGGED, RAGGED, dtype, 0.3, seed, decades=3) for seed in (0, 1))

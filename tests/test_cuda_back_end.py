@@ -232,6 +232,19 @@ def test_a_planned_product_is_replayed_with_new_values(driver, gpu, method, requ
     assert held() is None
 
 
+def test_a_hermitian_plan_is_replayed_with_a_sum(driver, gpu, in_tiles):
+    (A, a), stream = matrix(gpu, SIZES, SIZES, density=1), driver.new_stream()
+    plan = smm.plan_matmul(A, A, op_a="T", hermitian=True)
+    driver.begin_capture(stream)
+    C = plan(A, A, beta=2, out=plan(A, A, stream=stream), stream=stream)
+    graph = driver.end_capture(stream)
+    del plan
+    graph.replay(driver.stream(stream))
+    smm.synchronize()
+    assert_equals(C, 3 * a.T @ a, 100)
+    graph.destroy()
+
+
 def test_dropped_matrices_leave_at_most_a_sixth_without_another_call(driver, gpu):
     with gpu.matrix_queue() as queue:
         array = queue.empty(driver.capacity // 4, np.uint8)

@@ -1,6 +1,5 @@
 """Every method of the sparse product takes ops and patterns, and work follows the data."""
 
-import logging
 import weakref
 
 import numpy as np
@@ -16,28 +15,8 @@ from smm._spgemm import cost
 from smm._spgemm import sorted as by_sorting
 from smm._spgemm.tiled import panels
 
-METHODS = [
-    ("cpu", "rowwise"),
-    ("cpu", "blockwise"),
-    *(("emulated", each) for each in ("blockwise", "tiled", "sorted")),
-    *(pytest.param(("cuda", x), marks=pytest.mark.gpu) for x in ("blockwise", "tiled", "sorted")),
-]
 ROWS, INNER, COLUMNS = [1, 4, 4, 1, 4, 1], [4, 3, 3, 4, 3], [3, 1, 1, 3, 3, 3, 1]
 OPS = {"N": lambda x: x, "T": np.transpose, "C": lambda x: x.conj().T}
-
-
-@pytest.fixture(params=METHODS, ids="-".join)
-def home(request, monkeypatch, caplog):
-    """A device on which all products take one method."""
-    name, method = request.param
-    device = request.getfixturevalue(name)
-    if method == "tiled":
-        request.getfixturevalue("in_tiles")
-    monkeypatch.setattr(cost, "are_tiny", lambda *_: method == "rowwise")
-    monkeypatch.setattr(cost, "sorting_pays", lambda *_: method == "sorted")
-    caplog.set_level(logging.DEBUG, "smm")
-    yield device
-    assert any(each.message.startswith(method) for each in caplog.get_records("call"))
 
 
 def stored(device, rows, columns, op, *arguments, **options):

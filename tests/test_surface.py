@@ -57,9 +57,10 @@ NAMES = {
         unpack(tiles, shape, *, transpose_inner=False, transpose_outer=False, stream=None)
         render(m, n, k, *, dtype='float64', op_a='N', op_b='N', deterministic=True, \
             target='cuda', arch=None)
-        matmul(A, B, *, alpha=1, beta=0, out=None, op_a='N', op_b='N', eps=0, \
-            keep_pattern=False, stream=None)
-        plan_matmul(A, B, *, op_a='N', op_b='N', pattern=None); vdot(A, B); synchronize()
+        matmul(A, B, *, alpha=1, beta=0, out=None, op_a='N', op_b='N', hermitian=False, \
+            eps=0, keep_pattern=False, stream=None)
+        plan_matmul(A, B, *, op_a='N', op_b='N', hermitian=False, pattern=None)
+        vdot(A, B); synchronize()
         add(A, B, *, alpha=1, beta=1); allclose(A, B, *, rtol=1e-05, atol=1e-08, equal_nan=False)
     """,
     "dbcsr": """

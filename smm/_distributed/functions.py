@@ -5,12 +5,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from smm._core.errors import SmmTypeError
+from smm._distributed.exchange import to_owners
 from smm._distributed.product import multiply_rows
 from smm._matrix import functions
 from smm._matrix.dense import has_dense, matmul_dense
 from smm._matrix.operators import Matrix, aligned
-from smm._matrix.products import Update, checked_update, returned
+from smm._matrix.products import Update, check_symmetric, checked_update, returned
 from smm._sparse.pattern import Pattern
+from smm._sparse.triangle import Triangle
 from smm._sparse.values import Values
 from smm._spgemm.factors import Ops
 
@@ -30,8 +32,9 @@ def matmul(
         return matmul_dense(A, B, op_a, op_b, *options, **for_sparse)
     update = checked_update(A, B, alpha, beta, out, op_a=op_a, op_b=op_b, **for_sparse)
     left, right = placed_factors(A, B, update.ops)
-    multiply = partial(multiply_rows, left._ranks, right.owners)
-    return updated(update, left, right, out, stream, multiply)
+    triangle = Triangle(left._values.pattern.device) if update.hermitian else None
+    multiply = partial(multiply_rows, left._ranks, right.owners, triangle=triangle)
+    return updated(update, left, right, out, stream, multiply, triangle)
 
 
 def placed_factors(
@@ -50,13 +53,18 @@ def placed_factors(
 def updated(
     update: Update, left: "DistributedMatrix", right: "DistributedMatrix",
     out: "DistributedMatrix | None", stream: Any, multiply: Callable[..., Values],
-    pattern: Pattern | None = None,
+    triangle: Triangle | None, pattern: Pattern | None = None,
 ) -> "DistributedMatrix":  # fmt: skip
     """Apply an update to placed factors, and return the result as `matmul` does."""
     is_read = update.keep_pattern or update.beta != 0
     old = out._values_in(left._partition) if out is not None and is_read else None
     with left._queue(stream) as queue:
-        values = update.apply(queue, left._values, right._values, old, multiply, pattern)
+        values = update.apply(queue, left._values, right._values, old, multiply, pattern, triangle)
+    if triangle:  # The mirror images lie in other ranks' rows.
+        values = to_owners(left._ranks, values, left.owners)
+        if old and update.keep_pattern:
+            with left._queue(stream) as queue:
+                check_symmetric(queue, "out", old.pattern, values.pattern)
     result = left._with(values)
     if out is not None and out._partition.is_given:
         result = result._placed(out._partition)

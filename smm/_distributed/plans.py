@@ -4,13 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 from smm._core.errors import SmmTypeError
 from smm._distributed.calls import Collective
+from smm._distributed.exchange import pattern_on
 from smm._distributed.functions import placed_factors, updated
 from smm._distributed.partition import Partition
 from smm._distributed.product import RowProduct
 from smm._matrix.block_array import operation
 from smm._matrix.dense import has_dense
 from smm._matrix.operators import checked_pair
-from smm._matrix.products import MatmulPlan, checked_plan, checked_update, plan_matmul
+from smm._matrix.products import (
+    MatmulPlan,
+    check_symmetric,
+    checked_plan,
+    checked_update,
+    plan_matmul,
+)
+from smm._sparse.triangle import Triangle
 
 if TYPE_CHECKING:
     from smm._distributed.matrix import DistributedMatrix
@@ -21,17 +29,23 @@ class DistributedPlan(Collective, MatmulPlan):
 
     _noun = "plan"
 
-    def __init__(self, A: Any, B: Any, op_a: Any, op_b: Any, pattern: Any) -> None:
-        self._ops = checked_plan(A, B, op_a, op_b, pattern)
+    def __init__(self, A: Any, B: Any, op_a: Any, op_b: Any, hermitian: Any, pattern: Any) -> None:
+        self._ops, is_hermitian = checked_plan(A, B, op_a, op_b, hermitian, pattern)
         self._kind, self._partitions = (A.device, A.dtype), (A._partition, B._partition)
         self._patterns = A._values.pattern, B._values.pattern
         left, right = placed_factors(A, B, self._ops)
-        self._given = None if pattern is None else pattern._values_in(left._partition).pattern
+        given = None if pattern is None else pattern._values_in(left._partition).pattern
+        a, b = left._values, right._values
         with left._queue() as queue:
-            self._rows = RowProduct(
-                A._ranks, right.owners, queue, left._values, right._values, 0, self._given
-            )
-            self._rows.plan(queue, left._values, right._values)
+            self._triangle = triangle = Triangle(queue.device) if is_hermitian else None
+            if triangle and given is not None:
+                whole = triangle.whole_of(queue, given)
+                mirrored = pattern_on(A._ranks, whole, left.owners, queue.device)
+                check_symmetric(queue, "pattern", given, mirrored)
+                given = triangle.part_of(queue, given)
+            self._given = given
+            self._rows = RowProduct(A._ranks, right.owners, queue, a, b, 0, given, triangle)
+            self._rows.plan(queue, a, b)
         A._ranks.collect(None)  # A failure must not let the ranks' serials part.
         super().__init__(A._ranks)
 
@@ -45,7 +59,7 @@ class DistributedPlan(Collective, MatmulPlan):
         self._check_planned(A, B, self._patterns)
         update = checked_update(A, B, alpha, beta, out, 0, False, *self._ops)
         left, right = placed_factors(A, B, self._ops)
-        return updated(update, left, right, out, stream, self._rows, self._given)
+        return updated(update, left, right, out, stream, self._rows, self._triangle, self._given)
 
 
 class DistributedDensePlan(Collective, MatmulPlan):
@@ -69,11 +83,12 @@ class DistributedDensePlan(Collective, MatmulPlan):
 
 
 def plan_on_ranks(
-    A: Any, B: Any, *, op_a: Any = "N", op_b: Any = "N", pattern: Any = None
-) -> MatmulPlan:
+    A: Any, B: Any, *, op_a: Any = "N", op_b: Any = "N", hermitian: Any = False,
+    pattern: Any = None,
+) -> MatmulPlan:  # fmt: skip
     if has_dense(A, B):
-        return DistributedDensePlan(A, B, op_a=op_a, op_b=op_b, pattern=pattern)
-    return DistributedPlan(A, B, op_a, op_b, pattern)
+        return DistributedDensePlan(A, B, op_a=op_a, op_b=op_b, hermitian=hermitian, pattern=pattern)
+    return DistributedPlan(A, B, op_a, op_b, hermitian, pattern)
 
 
 def _as_planned(A: Any, partition: Partition) -> "DistributedMatrix":

@@ -20,6 +20,7 @@ from smm._distributed.exchange import Route, by_rank
 from smm._sparse.elementwise import add, combine
 from smm._sparse.ordering import ROWS, locality_order, pass_order
 from smm._sparse.pattern import Pattern
+from smm._sparse.triangle import Triangle
 from smm._sparse.values import Values
 from smm._spgemm.product import Product
 
@@ -40,9 +41,11 @@ def multiply_rows(
     alpha: complex,
     threshold: float,
     pattern: Pattern | None,
+    triangle: Triangle | None = None,
 ) -> Values:
     """Do as `multiply` does, for the rows of A that this rank holds."""
-    return RowProduct(ranks, b_owners, queue, a, b, threshold, pattern)(queue, a, b, alpha)
+    product = RowProduct(ranks, b_owners, queue, a, b, threshold, pattern, triangle)
+    return product(queue, a, b, alpha)
 
 
 class RowProduct:
@@ -50,10 +53,10 @@ class RowProduct:
 
     def __init__(
         self, ranks: Communicator, b_owners: NDArray[np.int32], queue: Queue, a: Values, b: Values,
-        threshold: float, pattern: Pattern | None,
+        threshold: float, pattern: Pattern | None, triangle: Triangle | None,
     ) -> None:  # fmt: skip
         is_boundary = _boundary_rows(a.pattern, b_owners != ranks.rank)
-        rows = partial(_Rows, a.pattern, threshold, pattern)
+        rows = partial(_Rows, a.pattern, threshold, pattern, triangle)
         self._boundary = rows(is_boundary) if is_boundary.any() else None
         self._interior = None if self._boundary and is_boundary.all() else rows(~is_boundary)
 
@@ -88,9 +91,11 @@ class _Rows:
     """Some rows of A, and of the result's pattern if that is given."""
 
     def __init__(
-        self, a: Pattern, threshold: float, given: Pattern | None, chosen: NDArray[np.bool_]
-    ) -> None:
-        self._threshold, self._given = threshold, given
+        self, a: Pattern, threshold: float, given: Pattern | None, triangle: Triangle | None,
+        chosen: NDArray[np.bool_],
+    ) -> None:  # fmt: skip
+        self._product = partial(Product, threshold=threshold, triangle=triangle)
+        self._given = given
         self._part: Pattern | None = None
         self._planned: Product | None = None
         if not chosen.all():
@@ -100,12 +105,12 @@ class _Rows:
             pass_order(a, ROWS, self._part, ROWS)
 
     def plan(self, queue: Queue, a: Values, b: Values) -> None:
-        self._planned = Product(queue, self._of(queue, a), b, pattern=self._given, keep=True)
+        self._planned = self._product(queue, self._of(queue, a), b, pattern=self._given, keep=True)
 
     def prepared(self, queue: Queue, a: Values, b: Values) -> Callable[[complex], Values]:
         """Return what starts the numeric phase, given alpha. Until then, B's data is not read."""
         a = self._of(queue, a)
-        product = self._planned or Product(queue, a, b, self._threshold, self._given)
+        product = self._planned or self._product(queue, a, b, pattern=self._given)
         return partial(product, queue, a, b)
 
     def _of(self, queue: Queue, a: Values) -> Values:

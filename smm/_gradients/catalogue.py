@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from smm._core.errors import SmmValueError
 from smm._core.handles import referent
 from smm._gradients.contractions import ContractionForm
 from smm._gradients.dense import DenseForm
@@ -32,4 +33,6 @@ def _new_form(plan: Any) -> Form:
         return ContractionForm(plan)
     if isinstance(plan._product, DensePlan):
         return DenseForm(plan._product)
+    if plan._product.triangle:
+        raise SmmValueError("a plan with hermitian=True has no gradients; plan without it")
     return SparseForm(plan._product, plan._kind[1])

@@ -12,6 +12,7 @@ import numpy as np
 from smm._core.checks import check_eps
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._matrix.functions import add
+from smm._matrix.matrix import BlockMatrix
 from smm._matrix.operators import M
 from smm._matrix.products import matmul
 
@@ -80,7 +81,8 @@ class Solver:
         """
         if scale != 1:
             options |= {"alpha": scale, "weight": 1 / scale}
-        return self.product(A, B, **options)
+        # Over MPI, the mirror images would cost a second exchange, which nothing overlaps.
+        return self.product(A, B, hermitian=isinstance(A, BlockMatrix), **options)
 
     def shifted(self, A: M, shift: float, scale: float) -> M:
         """Return scale (A - shift I)."""

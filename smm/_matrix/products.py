@@ -15,11 +15,13 @@ from smm._matrix.dense import DensePlan, has_dense, matmul_dense
 from smm._matrix.matrix import BlockMatrix
 from smm._matrix.operators import M, Matrix, checked_pair
 from smm._sparse.axis import Axis
-from smm._sparse.elementwise import add, filtered
+from smm._sparse.elementwise import add, combine, filtered
+from smm._sparse.likeness import are_equal
 from smm._sparse.pattern import Pattern
+from smm._sparse.triangle import Triangle, mirror_kernel
 from smm._sparse.values import Values
 from smm._spgemm.factors import Ops
-from smm._spgemm.product import Product, multiply
+from smm._spgemm.product import Product, multiply, triangle_for
 from smm._stacks.problem import check_op
 
 
@@ -33,6 +35,7 @@ def matmul(
     out: Any = None,
     op_a: str = "N",
     op_b: str = "N",
+    hermitian: bool = False,
     eps: float = 0,
     keep_pattern: bool = False,
     stream: Any = None,
@@ -44,6 +47,7 @@ def matmul(
     Args:
         out: Its pattern and values are replaced. It may be A or B. With beta 0 it is not read.
         op_a, op_b: "T" takes that factor's transpose, and "C" its conjugate transpose, in place.
+        hermitian: Your word that the result is Hermitian. One triangle is computed, and mirrored.
         eps: Small products are skipped, and small blocks dropped. Every block of the result, kept
             or dropped, stays within 2 * eps of the exact one in Frobenius norm.
         keep_pattern: Compute exactly the blocks that `out` has, and drop none of them.
@@ -51,11 +55,18 @@ def matmul(
     """
     if has_dense(A, B):
         options = alpha, beta, out, stream
-        return matmul_dense(A, B, op_a, op_b, *options, eps=eps, keep_pattern=keep_pattern)
-    update = checked_update(A, B, alpha, beta, out, eps, keep_pattern, op_a, op_b)
+        for_sparse = {"eps": eps, "keep_pattern": keep_pattern, "hermitian": hermitian}
+        return matmul_dense(A, B, op_a, op_b, *options, **for_sparse)
+    update = checked_update(A, B, alpha, beta, out, eps, keep_pattern, op_a, op_b, hermitian)
+    a, b, old = A._values, B._values, _values_of(out)
+    given = old.pattern if old and update.keep_pattern else None
     with A._queue(stream) as queue:
-        method = partial(multiply, ops=update.ops)
-        result = update.apply(queue, A._values, B._values, _values_of(out), method)
+        triangle = triangle_for(queue, a, b, update.ops, given) if update.hermitian else None
+        method = partial(multiply, ops=update.ops, triangle=triangle)
+        result = update.apply(queue, a, b, old, method, triangle=triangle)
+        if triangle and given:
+            check_symmetric(queue, "out", given, result.pattern)
+            result = Values(given, result.data)
     return returned(A._with(result), out)
 
 
@@ -90,7 +101,12 @@ class MatmulPlan:
         with A._queue(stream) as queue:
             if queue.is_capturing and out is not None and not out._values.data.is_replayed:
                 _check_not_read(out, A, B, update.beta)
-            result = update.apply(queue, a, b, _values_of(out), product, product.given)
+            old, triangle = _values_of(out), product.triangle
+            if old and triangle and update.beta != 0:
+                half = product.method.result  # On that very pattern, the sum needs no wait.
+                if are_equal(queue, old.pattern, triangle.whole_of(queue, half)):
+                    old = combine(queue, half, old)
+            result = update.apply(queue, a, b, old, product, product.given, triangle)
         return returned(BlockMatrix(result), out)
 
     def __reduce__(self) -> Any:
@@ -111,24 +127,46 @@ class MatmulPlan:
 
 @operation
 def plan_matmul(
-    A: BlockMatrix, B: Any, *, op_a: str = "N", op_b: str = "N", pattern: BlockMatrix | None = None
-) -> MatmulPlan:
+    A: BlockMatrix, B: Any, *, op_a: str = "N", op_b: str = "N", hermitian: bool = False,
+    pattern: BlockMatrix | None = None,
+) -> MatmulPlan:  # fmt: skip
     """Find the pattern and the products of A @ B once, for many products with new values.
 
     Args:
-        op_a, op_b: As for `matmul`.
+        op_a, op_b, hermitian: As for `matmul`.
         pattern: A matrix of any dtype, whose blocks alone are computed. Its values are not read.
     """
     if has_dense(A, B):
         if pattern is not None:
             raise SmmValueError("a product with a dense array is dense; leave pattern out")
+        if check_switch("hermitian", hermitian):
+            raise SmmValueError(
+                "hermitian is only for a product of two block matrices; leave it out"
+            )
         dense = DensePlan(A, B, op_a, op_b)
         return with_handle(MatmulPlan(dense, (A.device, A.dtype)), dense.shape)
-    ops = checked_plan(A, B, op_a, op_b, pattern)
-    given = None if pattern is None else pattern._values.pattern
+    ops, is_hermitian = checked_plan(A, B, op_a, op_b, hermitian, pattern)
+    a, b, given = A._values, B._values, None if pattern is None else pattern._values.pattern
     with A._queue() as queue:
-        product = Product(queue, A._values, B._values, pattern=given, ops=ops, keep=True)
-    return with_handle(MatmulPlan(product, (A.device, A.dtype)), (product.method.result.elements,))
+        triangle = triangle_for(queue, a, b, ops, given, keep=True) if is_hermitian else None
+        wanted = triangle.part_of(queue, given) if triangle and given else given
+        product = Product(queue, a, b, pattern=wanted, ops=ops, triangle=triangle, keep=True)
+        result = product.method.result
+        if triangle:
+            result = triangle.whole_of(queue, result)
+            queue.device.load(mirror_kernel(a.dtype)(queue.device.target))
+        if triangle and given:
+            check_symmetric(queue, "pattern", given, result)
+    return with_handle(MatmulPlan(product, (A.device, A.dtype)), (result.elements,))
+
+
+def check_symmetric(queue: Queue, name: str, given: Pattern, mirrored: Pattern) -> None:
+    """Compare a pattern with what mirroring one of its triangles has made of it."""
+    if not are_equal(queue, given, mirrored):
+        raise SmmValueError(
+            f"{name} has a block without its mirror image, so the result cannot be Hermitian on "
+            f"exactly its blocks; pass {name} + {name}.H, or leave hermitian out"
+        )
 
 
 def _check_not_read(out: BlockMatrix, A: BlockMatrix, B: BlockMatrix, beta: complex) -> None:
@@ -139,15 +177,17 @@ def _check_not_read(out: BlockMatrix, A: BlockMatrix, B: BlockMatrix, beta: comp
         )
 
 
-def checked_plan(A: Any, B: Any, op_a: Any, op_b: Any, pattern: Any) -> Ops:
-    """Check the arguments of `plan_matmul` for two block matrices."""
+def checked_plan(
+    A: Any, B: Any, op_a: Any, op_b: Any, hermitian: Any, pattern: Any
+) -> tuple[Ops, bool]:
+    """Check the arguments of `plan_matmul` for two block matrices. Return ops and `hermitian`."""
     ops, axes = _checked_ops(A, B, op_a, op_b)
     if pattern is not None:
         if not isinstance(pattern, Matrix) or pattern._kind != A._kind:
             raise SmmTypeError(f"pattern has type {type(pattern).__name__}; pass a {A._kind}")
         check_same("device", "A", A.device, "pattern", pattern.device)
         _check_axes(pattern._values.pattern, "pattern", ops, axes)
-    return ops
+    return ops, _checked_hermitian(hermitian, ops, axes)
 
 
 class Update(NamedTuple):
@@ -157,6 +197,7 @@ class Update(NamedTuple):
     beta: complex
     eps: float
     keep_pattern: bool
+    hermitian: bool
     ops: Ops
     axes: tuple[Axis, Axis]
     """Of the result."""
@@ -169,10 +210,15 @@ class Update(NamedTuple):
         old: Values | None,
         multiply: Callable[..., Values],
         pattern: Pattern | None = None,
+        triangle: Triangle | None = None,
     ) -> Values:
-        """Return alpha A @ B + beta old, by a function with the arguments of `multiply`."""
-        alpha, beta, eps, keep_pattern, _, axes = self
-        pattern = old.pattern if old and keep_pattern else pattern
+        """Return alpha A @ B + beta old, by a function with the arguments of `multiply`.
+
+        With a triangle, that function need compute no more, and the sum is mirrored.
+        """
+        alpha, beta, eps, keep_pattern, *_, axes = self
+        if old and keep_pattern:
+            pattern = triangle.part_of(queue, old.pattern) if triangle else old.pattern
         if alpha != 0:
             result = multiply(queue, a, b, alpha, eps / abs(alpha), pattern)
         else:  # Neither A nor B is read.
@@ -180,18 +226,19 @@ class Update(NamedTuple):
             result = Values.zeros(queue, pattern, a.dtype)
         if old and beta != 0:
             result = add(queue, result, beta, old)
-        return result if keep_pattern else filtered(queue, result, eps)
+        finish = triangle.mirrored if triangle else filtered
+        return finish(queue, result, 0 if keep_pattern else eps)
 
 
 def checked_update(
     A: M, B: M, alpha: Any, beta: Any, out: Any, eps: Any = 0, keep_pattern: Any = False,
-    op_a: Any = "N", op_b: Any = "N",
+    op_a: Any = "N", op_b: Any = "N", hermitian: Any = False,
 ) -> Update:  # fmt: skip
     ops, axes = _checked_ops(A, B, op_a, op_b)
     options = checked_options(A.dtype, alpha, beta, out, eps, keep_pattern)
     if out is not None:
         _check_axes(checked_pair(A, out, ("A", "out"))[1].pattern, "out", ops, axes)
-    return Update(*options, ops, axes)
+    return Update(*options, _checked_hermitian(hermitian, ops, axes), ops, axes)
 
 
 def checked_options(
@@ -217,6 +264,17 @@ def _checked_ops(A: Any, B: Any, op_a: Any, op_b: Any) -> tuple[Ops, tuple[Axis,
     if not inner.matches(depths):
         inner.check_matches(depths, _sizes_of("A", op_a, 1), _sizes_of("B", op_b, 0))
     return ops, (rows, columns)
+
+
+def _checked_hermitian(hermitian: Any, ops: Ops, axes: tuple[Axis, Axis]) -> bool:
+    is_hermitian, (rows, columns) = check_switch("hermitian", hermitian), axes
+    if is_hermitian and not rows.matches(columns):
+        names = _sizes_of("A", ops.op_a, 0), _sizes_of("B", ops.op_b, 1)
+        raise SmmValueError(
+            "a Hermitian result has the same block sizes on both axes, but {} differ from {}; "
+            "leave hermitian out".format(*names)
+        )
+    return is_hermitian
 
 
 def _check_axes(pattern: Pattern, name: str, ops: Ops, axes: tuple[Axis, Axis]) -> None:

@@ -138,9 +138,9 @@ def _terms(factors: Factors) -> float:
 
 
 def _share(factors: Factors, given: Pattern | None) -> float:
-    """Estimate the part of all multiply-adds that a given pattern of the result takes."""
+    """Estimate the part of all multiply-adds that a triangle, or a given pattern, takes."""
     if given is None:
-        return 1
+        return 0.5 if factors.is_halved else 1
     a = factors.a
     return min(
         given.elements * a.elements / (a.filled_rows * a.rows.mean_size) / _terms(factors), 1

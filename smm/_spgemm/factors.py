@@ -15,6 +15,7 @@ from smm._sparse.counting import Tally
 from smm._sparse.pattern import Pattern
 from smm._sparse.symbolic import Marker, Search
 from smm._sparse.transposition import norms_in_view, transposed_view
+from smm._sparse.triangle import Triangle
 from smm._sparse.values import Values
 
 
@@ -41,17 +42,29 @@ class Factors(NamedTuple):
     b_norms: Array | None = None
     threshold: float = 0.0
     """The products that are skipped for one block of the result add up to less than this."""
+    triangle: Triangle | None = None
+    """If there is one, only its blocks of the result are found."""
 
     @property
     def is_filtered(self) -> bool:
         return self.threshold > 0
 
     @property
+    def is_halved(self) -> bool:
+        return self.triangle is not None
+
+    @property
+    def ranks(self) -> Array | None:
+        return self.triangle.ranks if self.triangle else None
+
+    @property
     def rough_products(self) -> int:
         return len(self.a) * ceil_div(len(self.b), self.b.filled_rows)
 
 
-def factors_of(queue: Queue, a: Values, b: Values, ops: Ops) -> Factors:
+def factors_of(
+    queue: Queue, a: Values, b: Values, ops: Ops, triangle: Triangle | None = None
+) -> Factors:
     """Return them without a filter."""
     for name, factor in ("A", a.pattern), ("B", b.pattern):
         if factor.elements > MAX_FACTOR_ELEMENTS:
@@ -61,7 +74,7 @@ def factors_of(queue: Queue, a: Values, b: Values, ops: Ops) -> Factors:
             )
     left = a.pattern if ops.op_a == "N" else transposed_view(queue, a.pattern)
     right = b.pattern if ops.op_b == "N" else transposed_view(queue, b.pattern)
-    return Factors(left, right, ops)
+    return Factors(left, right, ops, triangle=triangle)
 
 
 def with_filter(queue: Queue, factors: Factors, a: Values, b: Values, threshold: float) -> Factors:
@@ -88,6 +101,8 @@ def search_product(
     tally: Tally, factors: Factors, axes: tuple[Axis, Axis] | None = None, **settings: int
 ) -> Search:
     """Start to find the pattern of A @ B. See templates/spgemm/mark_products.j2 for the weights."""
-    kernel = team_kernel("spgemm/mark_products", filtered=factors.is_filtered, **settings)
+    kernel = team_kernel(
+        "spgemm/mark_products", filtered=factors.is_filtered, halved=factors.is_halved, **settings
+    )
     marker = Marker(kernel, {"factors": factors}, factors.rough_products)
     return Search(tally, *axes or (factors.a.rows, factors.b.columns), marker)

@@ -13,6 +13,7 @@ from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._devices.parallel import TeamKernel, team_kernel
 from smm._sparse.symbolic import selection_kernels
+from smm._sparse.triangle import mirror_kernel
 from smm._spgemm.blockwise.kernels import block_sources
 from smm._spgemm.blockwise.tasks import MOST_GROUP_ROWS
 from smm._spgemm.factors import Factors, Ops
@@ -32,29 +33,33 @@ def product_sources(
         yield from block_sources(target, dtype, factors)
     elif method == "rowwise":
         yield rowwise_kernel(factors, dtype, is_filtered)(target)
-    yield from _helpers(target, dtype, method, factors.ops, is_filtered, finds_pattern)
+    traits = is_filtered, factors.is_halved, finds_pattern
+    yield from _helpers(target, dtype, method, factors.ops, *traits)
 
 
 @functools.cache
 def _helpers(
     target: Target, dtype: np.dtype[Any], method: str | TileConfig, ops: Ops, is_filtered: bool,
-    finds_pattern: bool,
+    is_halved: bool, finds_pattern: bool,
 ) -> list[Source]:  # fmt: skip
     kernels = [team_kernel("sparse/norms", dtype)] * is_filtered
     if method == "sorted":
         steps = "count_pairs", *["key_pairs"] * finds_pattern, "write_tasks"
-        kernels += (sorted_kernel(step, is_filtered) for step in steps)
+        kernels += (sorted_kernel(step, is_filtered, is_halved) for step in steps)
     elif finds_pattern:
-        kernels.append(team_kernel("spgemm/mark_products", filtered=is_filtered))
+        kernels.append(team_kernel("spgemm/mark_products", filtered=is_filtered, halved=is_halved))
     if finds_pattern or method != "rowwise":
         kernels.append(team_kernel("sparse/add_up"))
     if isinstance(method, TileConfig):
-        kernels += _tiled(dtype, method, ops, is_filtered, finds_pattern)
+        kernels += _tiled(dtype, method, ops, is_filtered, finds_pattern and not is_halved)
     elif method == "blockwise":
         kernels += _blockwise(is_filtered, finds_pattern)
-    if finds_pattern and (is_filtered or method == "sorted"):
+    if finds_pattern and ((is_filtered and not is_halved) or method == "sorted"):
         kernels += selection_kernels()
-    if finds_pattern and is_filtered:  # Small blocks of the result are then dropped.
+    if is_halved:
+        kernels += team_kernel("sparse/triangle/key_blocks"), mirror_kernel(dtype)
+        kernels += selection_kernels() * (target.platform != "c")
+    elif finds_pattern and is_filtered:  # Small blocks of the result are then dropped.
         kernels.append(team_kernel("sparse/combine", dtype))
     return [kernel(target) for kernel in kernels]
 
@@ -76,7 +81,9 @@ def _tiled(
             yield team_kernel(f"spgemm/tiled/{step}", side=side)
         yield team_kernel("spgemm/tiled/pack_panels", dtype, side=side, op=op, k_tile=config.k_tile)
     if finds_pattern and not is_filtered:
-        yield team_kernel("spgemm/mark_products", filtered=False, k_tile=config.k_tile)
+        yield team_kernel(
+            "spgemm/mark_products", filtered=False, halved=False, k_tile=config.k_tile
+        )
     for step in ("count_k_tiles", "list_k_tiles"):
         yield team_kernel(f"spgemm/tiled/{step}", filtered=is_filtered, k_tile=config.k_tile)
     yield team_kernel("spgemm/tiled/mend", dtype, **ops._asdict())

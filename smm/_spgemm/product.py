@@ -10,9 +10,10 @@ from smm._core.limits import MAX_INDEX
 from smm._core.log import logger
 from smm._devices.device import Queue
 from smm._sparse.counting import Tally
-from smm._sparse.ordering import inherit_orders
+from smm._sparse.ordering import inherit_orders, product_orders
 from smm._sparse.pattern import Pattern
 from smm._sparse.symbolic import Search
+from smm._sparse.triangle import Triangle
 from smm._sparse.values import Values
 from smm._spgemm import cost
 from smm._spgemm.blockwise.product import BlockwiseProduct
@@ -44,7 +45,7 @@ class Method(Protocol):
 
 
 class Product:
-    """The symbolic phase of A @ B, within a pattern if one is given. See `Factors.threshold`.
+    """The symbolic phase of A @ B, within a pattern if one is given. See `Factors` for the rest.
 
     With `keep` it is meant for many calls, on any values with the same patterns. With `at_once`,
     one call follows on the same queue, with these values, which are ready.
@@ -59,16 +60,14 @@ class Product:
         pattern: Pattern | None = None,
         *,
         ops: Ops = NO_OPS,
+        triangle: Triangle | None = None,
         keep: bool = False,
         at_once: bool = False,
     ) -> None:
-        if queue.is_capturing:  # Before any cache is filled with work that has not run.
-            raise SmmValueError(
-                "a product must wait for its pattern, which the capture of a CUDA graph forbids; "
-                "make a plan beforehand"
-            )
+        _check_can_wait(queue)
         self.patterns, self.ops, self.given = (a.pattern, b.pattern), ops, pattern
-        self.method = method = _method(queue, a, b, threshold, pattern, ops, keep, at_once)
+        self.triangle, factors = triangle, factors_of(queue, a, b, ops, triangle)
+        self.method = method = _method(queue, factors, a, b, threshold, pattern, keep, at_once)
         logger.debug(
             "%s product on %s: %d blocks times %d give %d", method.name, queue.device.name,
             len(a.pattern), len(b.pattern), len(method.result),
@@ -88,9 +87,35 @@ def multiply(
     pattern: Pattern | None = None,
     *,
     ops: Ops = NO_OPS,
+    triangle: Triangle | None = None,
 ) -> Values:
     """Return alpha A @ B, by both phases."""
-    return Product(queue, a, b, threshold, pattern, ops=ops, at_once=True)(queue, a, b, alpha)
+    product = Product(queue, a, b, threshold, pattern, ops=ops, triangle=triangle, at_once=True)
+    return product(queue, a, b, alpha)
+
+
+def triangle_for(
+    queue: Queue, a: Values, b: Values, ops: Ops, given: Pattern | None, *, keep: bool = False
+) -> Triangle:
+    """Return the half of a Hermitian A @ B to compute.
+
+    Only in the order of the CTA tiles does it leave half of those out.
+    """
+    _check_can_wait(queue)
+    by_number = Triangle(queue.device)
+    factors = factors_of(queue, a, b, ops, by_number)
+    if factors.a and factors.b and _likely_tiles(factors, a.dtype, given, keep):
+        return Triangle(queue.device, product_orders(factors.a, factors.b)[0])
+    return by_number
+
+
+def _check_can_wait(queue: Queue) -> None:
+    """Ask this before any cache is filled with work that has not run."""
+    if queue.is_capturing:
+        raise SmmValueError(
+            "a product must wait for its pattern, which the capture of a CUDA graph forbids; "
+            "make a plan beforehand"
+        )
 
 
 class _Nothing:
@@ -107,16 +132,16 @@ class _Nothing:
 
 
 def _method(
-    queue: Queue, a: Values, b: Values, threshold: float, given: Pattern | None, ops: Ops,
+    queue: Queue, factors: Factors, a: Values, b: Values, threshold: float, given: Pattern | None,
     keep: bool, at_once: bool,
 ) -> Method:  # fmt: skip
-    factors, dtype, device = factors_of(queue, a, b, ops), a.dtype, queue.device
+    dtype, device = a.dtype, queue.device
     if not (factors.a and factors.b and (given is None or given)):
         return _Nothing(factors, given)
     if given is None and threshold == 0:
         check_size(factors)
     is_sorted, is_tiny = cost.sorting_pays(factors, given), cost.are_tiny(factors)
-    tiles = None if is_sorted else _likely_tiles(factors, dtype, given, keep)
+    tiles = _likely_tiles(factors, dtype, given, keep)
     likely = "sorted" if is_sorted else "rowwise" if is_tiny else tiles or "blockwise"
     device.compile_ahead(
         product_sources(
@@ -152,7 +177,7 @@ def _likely_tiles(
     factors: Factors, dtype: np.dtype[Any], given: Pattern | None, keep: bool
 ) -> TileConfig | None:
     """Return the tiled method's settings, if the device has it and it may pay."""
-    if not cost.is_large(factors, given):
+    if not cost.is_large(factors, given) or cost.sorting_pays(factors, given):
         return None
     config = tile_config(factors.a.device.target, dtype, factors.a.columns)
     return config if config and cost.tiles_may_pay(factors, config, given, keep) else None
@@ -172,7 +197,7 @@ def _in_tiles(
     pays = partial(cost.tiles_pay, factors, given, config, left.packing, right.packing)
     if max(left.lines, right.lines) > MAX_INDEX or not pays():
         return None
-    is_whole = given is None and not factors.is_filtered
+    is_whole = given is None and not (factors.is_filtered or factors.is_halved)
     tiles = search_grid(tally, tiling) if is_whole else None  # It need not wait for the blocks.
     queue = tally.queue
     packer = ready and Packer(queue, factors, tiling, *ready, queue.scratch_zeros(2, np.uint32))

@@ -25,8 +25,8 @@ from smm._stacks.sorting import ascending_order
 BATCH_PAIRS = 2**24
 
 
-def sorted_kernel(step: str, is_filtered: bool) -> TeamKernel:
-    return team_kernel(f"spgemm/sorted/{step}", filtered=is_filtered)
+def sorted_kernel(step: str, is_filtered: bool, is_halved: bool) -> TeamKernel:
+    return team_kernel(f"spgemm/sorted/{step}", filtered=is_filtered, halved=is_halved)
 
 
 class SortedProduct:
@@ -88,7 +88,8 @@ class SortedProduct:
 
     def _run(self, queue: Queue, step: str, numbers: range, **given: Any) -> None:
         factors, count = self._factors, len(numbers)
-        kernel, warp = sorted_kernel(step, factors.is_filtered), queue.device.target.warp
+        kernel = sorted_kernel(step, factors.is_filtered, factors.is_halved)
+        warp = queue.device.target.warp
         parallel_for(
             queue, kernel, ceil_div(count, warp), count, factors=factors, given=self._given,
             starts=self._starts, blocks=len(factors.a), first=numbers.start, count=count, **given,

@@ -1,0 +1,81 @@
+"""Half of a Hermitian matrix, and the way back to the whole."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from smm._core.arrays import Array
+from smm._core.integers import ceil_div
+from smm._devices.device import Device, Queue
+from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
+from smm._sparse.axis import check_block_count
+from smm._sparse.ordering import Order, inherit_orders
+from smm._sparse.pattern import Pattern
+from smm._sparse.symbolic import pattern_of_keys
+from smm._sparse.values import Values
+from smm._stacks.sorting import ascending_order
+
+_BLOCKS_AT_ONCE = 128
+
+
+class Triangle:
+    """The blocks whose row does not come after their column, in some order or else by number."""
+
+    def __init__(self, device: Device, order: Order | None = None) -> None:
+        self.ranks = None if order is None else device.upload(np.argsort(order).astype(np.int32))
+        """Each block row's place in the order. See templates/sparse/triangle/ranks.j2."""
+        self._wholes: WeakKeyDictionary[Pattern, Pattern] = WeakKeyDictionary()
+
+    def part_of(self, queue: Queue, pattern: Pattern) -> Pattern:
+        """Return a pattern's blocks in the triangle."""
+        return self._chosen(queue, pattern, copies=1)
+
+    def whole_of(self, queue: Queue, pattern: Pattern) -> Pattern:
+        """Return those and their mirror images. Only the first call for a pattern waits."""
+        if not pattern:
+            return pattern
+        if pattern not in self._wholes:
+            self._wholes[pattern] = self._chosen(queue, pattern, copies=2)
+        return self._wholes[pattern]
+
+    def mirrored(self, queue: Queue, values: Values, eps: float) -> Values:
+        """Return the Hermitian matrix with these values in the triangle, but for small blocks."""
+        if eps > 0:
+            whole = self._chosen(queue, values.pattern, 2, values.norms(queue), eps)
+        else:
+            whole = self.whole_of(queue, values.pattern)
+        result = Values.empty(queue, whole, values.dtype)
+        if whole:
+            values.for_each_part(
+                queue, "sparse/triangle/mirror", ranks=self.ranks, whole=whole, mirrored=result.data
+            )
+        return result
+
+    def _chosen(
+        self, queue: Queue, pattern: Pattern, copies: int, norms: Array | None = None,
+        eps: float = 0,
+    ) -> Pattern:  # fmt: skip
+        if not (blocks := len(pattern)):
+            return pattern
+        check_block_count(copies * blocks)
+        axes, side = (pattern.rows, pattern.columns), len(pattern.rows)
+        keys = queue.scratch(copies * blocks, np.int64)
+        parallel_for(
+            queue, team_kernel("sparse/triangle/key_blocks"), ceil_div(blocks, _BLOCKS_AT_ONCE),
+            blocks, pattern=pattern, blocks=blocks, piece=_BLOCKS_AT_ONCE, side=side,
+            ranks=self.ranks, norms=norms, eps=eps, keys=keys,
+            mirrors=keys.view(blocks, blocks) if copies == 2 else None,
+        )  # fmt: skip
+        if queue.device.is_host:
+            ordered = np.sort(queue.download(keys))
+            kept = ordered[: np.searchsorted(ordered, side**2)]
+            chosen = Pattern.from_host(queue.device, *axes, *np.divmod(kept, side))
+        else:
+            chosen = pattern_of_keys(queue, *axes, keys, ascending_order(queue, keys, side**2))
+        inherit_orders(chosen, pattern, pattern)
+        return chosen
+
+
+def mirror_kernel(dtype: np.dtype[Any]) -> TeamKernel:
+    return team_kernel("sparse/triangle/mirror", dtype)
