@@ -27,6 +27,7 @@ from smm._grouped.listing import listing_sources
 from smm._grouped.problem import TaskProblem
 from smm._grouped.runs import gpu_block_kernel
 from smm._grouped.sizes import Sizes
+from smm._sparse.triangle import Triangle
 from smm._spgemm.factors import Factors
 from smm._spgemm.foresight import product_sources
 from smm._spgemm.tiled.kernel import tile_config, tile_kernel
@@ -144,7 +145,9 @@ def test_each_of_nvidias_compilers_takes_stacks_and_products(which):
     sources += sorting_sources(SM_90, look_at(np.zeros((1, 3), np.int64)), cuts=True)
     sources += (batch_kernel(SM_90, A.dtype, x, "Nt", 2)[1] for x in (TRIPLET, Triplet(40, 40, 9)))
     for method in ("blockwise", "sorted", tile_config(SM_90, A.dtype, A.pattern.columns)):
-        sources += product_sources(SM_90, A.dtype, Factors(A.pattern, A.pattern), method, **options)
+        for triangle in (None, Triangle(A.pattern.device)):
+            factors = Factors(A.pattern, A.pattern, triangle=triangle)
+            sources += product_sources(SM_90, A.dtype, factors, method, **options)
     binary = compiler.compile("\n".join(source.text for source in dict.fromkeys(sources)))
     assert not [source.name for source in sources if source.name.encode() not in binary]
 
