@@ -169,8 +169,8 @@ def test_the_model_of_cannons_algorithm_gives_the_textbook_figures_for_a_full_ma
 def test_the_timer_notices_a_wrong_rank():
     setup = """
 from smm._distributed import functions, product
-functions.multiply_rows = lambda ranks, owners, queue, a, b, alpha, *rest: product.multiply_rows(
-    ranks, owners, queue, a, b, alpha + 1e-6 * ranks.rank, *rest
+functions.multiply_rows = lambda ranks, owners, queue, a, b, alpha, *rest, **named: (
+    product.multiply_rows(ranks, owners, queue, a, b, alpha + 1e-6 * ranks.rank, *rest, **named)
 )"""
     lines, _ = timer(2, "--rows 30", setup, status=1)
     assert lines[-2].startswith("ERROR solid max_error")

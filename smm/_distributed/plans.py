@@ -87,7 +87,9 @@ def plan_on_ranks(
     pattern: Any = None,
 ) -> MatmulPlan:  # fmt: skip
     if has_dense(A, B):
-        return DistributedDensePlan(A, B, op_a=op_a, op_b=op_b, hermitian=hermitian, pattern=pattern)
+        return DistributedDensePlan(
+            A, B, op_a=op_a, op_b=op_b, hermitian=hermitian, pattern=pattern
+        )
     return DistributedPlan(A, B, op_a, op_b, hermitian, pattern)
 
 
