@@ -1,6 +1,7 @@
 """The one entry through which the generated library calls Python. No error gets past it."""
 
 import ctypes
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,7 +11,7 @@ from smm._core.errors import SmmError, SmmValueError
 from smm._core.version import __version__
 from smm._distributed.communicator import communicator_of
 
-_Report = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_Fail = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_char_p)
 _REMEDY = f"generate the bindings again with this smm, which is {__version__}"
 
 
@@ -21,7 +22,7 @@ def connect(version: int) -> int | None:
     return ctypes.cast(_entry, ctypes.c_void_p).value
 
 
-def _enter(name: bytes, arguments: int, report: Any) -> int:
+def _enter(name: bytes, arguments: int, fail: Callable[[int, bytes], int]) -> int:
     """Run a function on a struct of its arguments, and return its status."""
     try:
         if not (function := FUNCTIONS.get(name.decode())):
@@ -29,8 +30,8 @@ def _enter(name: bytes, arguments: int, report: Any) -> int:
         _run(function, function.unpack(ctypes.string_at(arguments, function.layout.size)))
     except BaseException as error:
         text = str(error) if isinstance(error, SmmError) else repr(error)
-        report(b"smm_matrix_%s: %s" % (name, text.encode(errors="replace")))
-        return next(status.code for status, kinds in STATUSES.items() if isinstance(error, kinds))
+        status = next(each for each, kinds in STATUSES.items() if isinstance(error, kinds))
+        return fail(status.code, b"smm_matrix_%s: %s" % (name, text.encode(errors="replace")))
     return 0
 
 
@@ -44,4 +45,4 @@ def _run(function: Function, given: dict[str, Any]) -> None:
         function.run(*(each.kind.value(each, given) for each in function.parameters))
 
 
-_entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p, _Report)(_enter)
+_entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p, _Fail)(_enter)

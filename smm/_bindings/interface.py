@@ -43,6 +43,7 @@ FUNCTIONS: dict[str, Function] = {}
 Matrix = Annotated[Any, kinds.Matrix()]
 Result = Annotated[Slot, kinds.Result()]
 Real = Annotated[float, kinds.Real()]
+Factor = Annotated[complex, kinds.Factor()]
 Letter = Annotated[str, kinds.Letter()]
 Switch = Annotated[bool, kinds.Switch()]
 GivenReal = Annotated[Any, kinds.Output("double", "real(c_double)", ctypes.c_double)]
@@ -97,15 +98,33 @@ def info(
     blocks: GivenInt = None,
     elements: GivenLong = None,
     gpu: GivenInt = None,
+    ranks: GivenInt = None,
 ) -> None:
     """Describe a. Over MPI, blocks and elements are this rank's. gpu is the number of the GPU that
-    holds it, or -1 for the CPU.
+    holds it, or -1 for the CPU. ranks is the size of its communicator, or 1 if it has none.
     """
     pattern = a._values.pattern
     type.value = [each.dtype for each in TYPES].index(a.dtype.name)
     block_rows.value, block_cols.value = len(pattern.rows), len(pattern.columns)
     blocks.value, elements.value = len(pattern), pattern.elements
     gpu.value = int(a.device.partition(":")[2] or -1)
+    ranks.value = a._ranks.size if isinstance(a, DistributedMatrix) else 1
+
+
+@exported
+def sizes(
+    a: Matrix,
+    row_sizes: Annotated[Any, kinds.Integers("block_rows", intent="inout")],
+    col_sizes: Annotated[Any, kinds.Integers("block_cols", intent="inout")],
+    owners: Annotated[Any, kinds.Integers("block_rows", intent="inout")] = None,
+) -> None:
+    """The block sizes of a, and the rank that holds each block row."""
+    room, needed = (len(row_sizes), len(col_sizes)), (len(a.row_sizes), len(a.col_sizes))
+    if room != needed:
+        raise SmmValueError(f"row_sizes and col_sizes have {room} values; a has {needed} sizes")
+    row_sizes[:], col_sizes[:] = a.row_sizes, a.col_sizes
+    if owners is not None:
+        owners[:] = a.owners if isinstance(a, DistributedMatrix) else 0
 
 
 @exported
@@ -150,32 +169,36 @@ def multiply(
     a: Matrix,
     b: Matrix,
     c: Result,
-    alpha: Real = 1,
-    beta: Real = 0,
+    alpha: Factor = 1,
+    beta: Factor = 0,
     op_a: Letter = "N",
     op_b: Letter = "N",
     eps: Real = 0,
     keep_pattern: Switch = False,
+    hermitian: Switch = False,
 ) -> None:
     """c = alpha op_a(a) op_b(b) + beta c, where an op is N, T or C. Small products and blocks are
     left out, so that each block is within 2 eps. With keep_pattern, exactly the blocks that c has
-    are computed.
+    are computed. hermitian is your word that the result is Hermitian, which halves the work.
     """
     out = c.get().copy() if beta or keep_pattern else None
-    options: dict[str, Any] = {"op_a": op_a, "op_b": op_b, "eps": eps, "keep_pattern": keep_pattern}
-    c.put(products.matmul(a, b, alpha=alpha, beta=beta, out=out, **options))
+    product = products.matmul(
+        a, b, alpha=alpha, beta=beta, out=out, op_a=op_a, op_b=op_b, eps=eps,
+        keep_pattern=keep_pattern, hermitian=hermitian,
+    )  # fmt: skip
+    c.put(product)
 
 
 @exported
-def add(a: Matrix, b: Matrix, c: Result, alpha: Real = 1, beta: Real = 1) -> None:
+def add(a: Matrix, b: Matrix, c: Result, alpha: Factor = 1, beta: Factor = 1) -> None:
     """c = alpha a + beta b."""
     c.put(functions.add(a, b, alpha=alpha, beta=beta))
 
 
 @exported
-def scale(a: Matrix, c: Result, alpha: Real, imaginary: Real = 0) -> None:
-    """c = (alpha + i imaginary) a. An imaginary part makes a real matrix complex."""
-    c.put(a * (complex(alpha, imaginary) if imaginary else alpha))
+def scale(a: Matrix, c: Result, alpha: Factor) -> None:
+    """c = alpha a. A complex alpha makes a real matrix complex."""
+    c.put(a * alpha)
 
 
 @exported
@@ -214,6 +237,12 @@ def dot(a: Matrix, b: Matrix, dot: GivenReal, imaginary: GivenReal = None) -> No
 def norm(a: Matrix, norm: GivenReal) -> None:
     """The Frobenius norm."""
     norm.value = a.norm()
+
+
+@exported
+def gershgorin(a: Matrix, low: GivenReal, high: GivenReal) -> None:
+    """Bounds on the real parts of the eigenvalues."""
+    low.value, high.value = a.gershgorin()
 
 
 @exported

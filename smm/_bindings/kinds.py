@@ -1,6 +1,7 @@
 """The kinds of parameter. Each knows its form in C and in Fortran, and its value in Python."""
 
 import ctypes
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from smm._library.interface import TYPES
 FLAGS = {
     name: 1 << bit
     for bit, name in enumerate(
-        ("column_major", "one_based", "on_device", "keep_pattern", "conjugate")
+        ("column_major", "one_based", "on_device", "keep_pattern", "hermitian", "conjugate")
     )
 }
 """Compiled programs hold these bits, so a new one goes last."""
@@ -62,6 +63,10 @@ class Kind(ABC):
     @abstractmethod
     def value(self, own: Parameter, given: Given) -> Any: ...
 
+    def refusal(self, own: Parameter) -> tuple[str, str] | None:
+        """Return a condition on which Fortran cannot call C, and the message for it."""
+        return None
+
 
 class Matrix(Kind):
     """A handle to read. An optional one goes by address, so that a freed one is never absent."""
@@ -105,6 +110,28 @@ class Real(Kind):
 
     def value(self, own: Parameter, given: Given) -> Any:
         return given[own.name]
+
+
+class Factor(Kind):
+    """A complex number, for which either language also takes a real one or an integer."""
+
+    def dummy(self, element: str) -> str:
+        return "class(*), intent(in)"
+
+    def arguments(self, own: Parameter) -> list[Argument]:
+        c, fortran = f"smm_matrix_factor {own.name}", "complex(c_double_complex), value"
+        actual = f"factor_or({own.name}, {own.default if own.is_optional else 1})"
+        return [Argument(own.name, "0d16s", c, fortran, actual)]  # Aligned as a double.
+
+    def value(self, own: Parameter, given: Given) -> Any:
+        real, imaginary = struct.unpack("dd", given[own.name])
+        return complex(real, imaginary) if imaginary else real
+
+    def refusal(self, own: Parameter) -> tuple[str, str]:
+        message = (
+            f"{own.name} must be an integer, or a real or complex of single or double precision"
+        )
+        return f".not. is_factor({own.name})", message
 
 
 class Letter(Kind):
