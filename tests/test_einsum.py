@@ -15,6 +15,9 @@ from tensors import assert_holds, block_of, grid_of, mode_sizes, spread, tensor
 
 import smm
 from smm import BlockTensor
+from smm._codegen.fitted import Sm90
+from smm._codegen.targets import gpu_target
+from smm._grouped.kernels import tall_tiles_pay
 from smm._tensor import by_tasks, contraction, layouts, permutation
 from smm._tensor.subscripts import Subscripts
 
@@ -108,6 +111,33 @@ def test_each_method_on_each_back_end(backend, text, way, method, dtype):
     subscripts = Subscripts(*text.split(","))
     sizes = {mode: SIZES[mode] for mode in "".join(subscripts)}
     assert check(backend, subscripts, sizes, way, dtype, conj_b=True) == method
+
+
+@pytest.mark.parametrize("text", ["ij,jk,ik", "ji,kj,ik"])
+def test_tall_tiles_sum_ragged_blocks_and_runs_in_parts(backend, monkeypatch, text):
+    monkeypatch.setattr(Sm90, "least_tall_side", 30)
+    monkeypatch.setattr(Sm90, "least_tall_terms", 1)
+    names, load = [], backend.load
+    monkeypatch.setattr(backend, "load", lambda source: names.append(source.name) or load(source))
+    sizes = {"i": [150, 9], "j": [45, 3, 500], "k": [70]}
+    check(backend, Subscripts(*text.split(",")), sizes, 0, density=1)
+    assert any("tall" in name for name in names) == bool(backend.target.fitted.tall_shape)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "shapes", "pays"),
+    [
+        ("sm_90", "float64", {(600, 600, 600): 100, (3, 900, 5): 5000}, True),
+        ("sm_90", "float64", {(600, 600, 600): 2}, False),
+        ("sm_90", "float64", {(600, 600, 600): 2, (250, 250, 250): 5000}, False),
+        ("sm_90", "float64", {(60_000, 600, 60): 100}, False),
+        ("sm_90", "complex128", {(600, 600, 600): 100}, False),
+        ("sm_80", "float64", {(600, 600, 600): 100}, False),
+    ],
+)
+def test_only_much_work_in_very_large_blocks_gets_tall_tiles(arch, dtype, shapes, pays):
+    sides = np.array([*shapes], np.int32).repeat([*shapes.values()], axis=0).T
+    assert tall_tiles_pay(gpu_target("cuda", arch), np.dtype(dtype), sides) == pays
 
 
 def test_offsets_of_64_bits_serve_too(backend, monkeypatch):

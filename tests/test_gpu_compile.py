@@ -95,8 +95,10 @@ def test_every_kind_of_kernel_compiles(compiler, target):
 def task_sources(target, dtype, ops, index):
     problem = TaskProblem(np.dtype(dtype), *ops, is_weighted="T" in ops)
     yield from (segment_kernel(target, problem, kind) for kind in CLASSES)
+    if target.fitted.tall_shape and dtype == "float64":
+        yield segment_kernel(target, problem._replace(is_tall=True), "large")
     yield from atomic_kernels(target, problem, np.dtype(index), is_narrow=index == "int32")
-    yield from listing_sources(target, problem.dtype, np.dtype(index), 2**20)
+    yield from listing_sources(target, problem, np.dtype(index), 2**20)
 
 
 # The architectures share out the dtypes between them.

@@ -132,6 +132,10 @@ class Fitted:
     minor_share = 4
     """Smaller blocks join the large ones if they add no more than one part in so many."""
     staged_shape = StagedShape(2, 2, 32, 32, 16, 3, 3)
+    tall_shape: StagedShape | None = None
+    """For float64 tasks that smm lists itself, if they are very large."""
+    least_tall_side, least_tall_terms = 448, 2 * 10**10
+    """The mean of their shortest sides, weighted by work; and their multiply-adds in all."""
     atomic_shapes = *itertools.product((8, 16), repeat=3), (16, 16, 0), (24, 24, 0)
     """For unsorted tasks: the largest m, n and k of each variant. A k of 0 stands for any."""
     atomic_registers, atomic_warps = 32, 16
@@ -191,6 +195,7 @@ class Sm90(Fitted):
     """Only here is the L2 cache known to serve more loads if told what it need not keep."""
 
     most_hinted_entries = 2**17
+    tall_shape = StagedShape(2, 2, 64, 32, 16, 3, 2)
 
 
 class Cpu(Fitted):

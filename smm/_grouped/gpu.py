@@ -21,23 +21,23 @@ _BLIND_WAVES = 8
 
 
 def prepare(
-    queue: Queue, tasks: Array, coefficients: Array | None, lengths: tuple[int, int, int],
-    dtype: np.dtype[Any], op_a: str, op_b: str, *, deterministic: bool, check: bool, keep: bool,
+    queue: Queue, problem: TaskProblem, tasks: Array, coefficients: Array | None,
+    lengths: tuple[int, int, int], *, deterministic: bool, check: bool, keep: bool,
 ) -> StackLaunch | None:  # fmt: skip
     """Return a launch for tasks that are not empty, or None if a check finds a wrong one.
 
     With `keep` it is checked, owns all it needs and serves any queue. Else it lives while this
     queue is open. Only a check waits.
     """
-    device, problem = queue.device, TaskProblem(dtype, op_a, op_b, coefficients is not None)
+    device = queue.device
     if not (deterministic or check or keep):  # Once the tasks are sorted, atomic adds gain nothing.
         return AtomicTasks(device, problem, tasks, coefficients, lengths)
-    device.compile_ahead(listing_sources(device.target, dtype, tasks.dtype, lengths[2]))
-    lists = make_lists(queue, dtype, tasks, lengths, device.empty if keep else queue.scratch)
+    device.compile_ahead(listing_sources(device.target, problem, tasks.dtype, lengths[2]))
+    lists = make_lists(queue, problem, tasks, lengths, device.empty if keep else queue.scratch)
     if keep:
         queue.hold(lists)
         if coefficients:
-            queue.hold(own := device.empty(coefficients.shape, dtype))
+            queue.hold(own := device.empty(coefficients.shape, problem.dtype))
             queue.copy(own, coefficients)
             coefficients = own
     classes, is_covered = upper_bounds(device, tasks.shape[0]), False
@@ -60,7 +60,7 @@ class SortedTasks(StackLaunch):
         classes: list[Class], *, is_covered: bool, is_counted: bool, keep: bool,
     ) -> None:  # fmt: skip
         device, target = queue.device, queue.device.target
-        config = grouped_config(target, problem.dtype)
+        config = grouped_config(target, problem.dtype, problem.is_tall)
         present = {kind: x for kind, x in zip(CLASSES, classes, strict=True) if x.segments}
         sources = [segment_kernel(target, problem, kind) for kind in present]
         device.compile_ahead(sources)

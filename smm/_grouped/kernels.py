@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from smm._codegen.engines import Engine, WarpTile, usable_engines
+from smm._codegen.fitted import StagedShape
 from smm._codegen.rendering import digest, render
 from smm._codegen.source import Source
 from smm._codegen.targets import Target
@@ -99,7 +101,7 @@ class GroupedConfig:
 
 
 @functools.cache
-def grouped_config(target: Target, dtype: np.dtype[Any]) -> GroupedConfig:
+def grouped_config(target: Target, dtype: np.dtype[Any], is_tall: bool) -> GroupedConfig:
     engine = usable_engines(dtype, target)[0]
     small, tiny = Sizes(1, 8), Sizes(1, GroupedConfig.largest_tiny)
     smallest = make_variant(engine, small, small, ANY, _TINY_REGISTERS // _TINY_BATCH)
@@ -108,7 +110,7 @@ def grouped_config(target: Target, dtype: np.dtype[Any]) -> GroupedConfig:
         for rows, columns in ((small, ANY), (ANY, small), (ANY, ANY))
     )
     return GroupedConfig(
-        _staged_config(target, engine),
+        _staged_config(_staged_shape(target, is_tall), engine),
         (*_lines(engine, target.warp), *middling),
         (
             replace(smallest, batch=_TINY_BATCH),
@@ -129,8 +131,24 @@ def _lines(engine: Engine, lanes: int) -> list[Variant]:
     return [replace(variant, is_shallow=True) for variant in variants]
 
 
-def _staged_config(target: Target, engine: Engine) -> StagedConfig:
-    shape = target.fitted.staged_shape
+def tall_tiles_pay(target: Target, dtype: np.dtype[Any], sides: NDArray[Any]) -> bool:
+    """Tell from the m, n and k of all tasks. Such tiles load less, but leave more at the edges."""
+    fitted = target.fitted
+    if not fitted.tall_shape or dtype != np.float64:
+        return False
+    if sides.max(initial=0) < fitted.least_tall_side:  # The usual case, in one pass.
+        return False
+    total = (terms := sides.prod(axis=0, dtype=float)).sum()
+    is_large = (terms * sides.min(axis=0)).sum() >= fitted.least_tall_side * total
+    return bool(is_large and total >= fitted.least_tall_terms)
+
+
+def _staged_shape(target: Target, is_tall: bool) -> StagedShape:
+    fitted = target.fitted
+    return fitted.tall_shape if is_tall and fitted.tall_shape else fitted.staged_shape
+
+
+def _staged_config(shape: StagedShape, engine: Engine) -> StagedConfig:
     columns = shape.warp_columns if engine.value_bytes < 16 else largest_warp_tile(engine)[1]
     tile = WarpTile(engine, shape.warp_rows // engine.rows, columns // engine.columns)
     # Multiply-adds unroll into so much code that only whole tiles get theirs.
@@ -143,7 +161,9 @@ def _staged_config(target: Target, engine: Engine) -> StagedConfig:
 
 @functools.cache
 def segment_kernel(target: Target, problem: TaskProblem, kind: str) -> Source:
-    config = grouped_config(target, problem.dtype)
+    if problem.is_tall and kind != "large":
+        return segment_kernel(target, problem._replace(is_tall=False), kind)
+    config = grouped_config(target, problem.dtype, problem.is_tall)
     staged, engine = config.staged, config.staged.tile.engine
     name = f"smm_grouped_{kind}_{problem}"
     shared: dict[str, Any] = {"dtype": problem.dtype, "summed": engine.summed, "problem": problem}
@@ -153,7 +173,7 @@ def segment_kernel(target: Target, problem: TaskProblem, kind: str) -> Source:
             "grouped/staged", name, target, threads=staged.warps * target.warp, config=staged,
             shared_bytes=staged.shared_bytes(problem.op_a, problem.op_b),
             primitives=("shuffle", "atomic", "tickets", "shared", "copies", engine.name),
-            resident=target.fitted.staged_shape.resident, **shared,
+            resident=_staged_shape(target, problem.is_tall).resident, **shared,
         )  # fmt: skip
     return render(
         "grouped/direct", name, target, threads=_WARPS * target.warp, kind=kind,

@@ -15,7 +15,7 @@ from smm._core.integers import ceil_div, ranges, round_up
 from smm._devices.device import Device, Queue
 from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._grouped.kernels import CLASSES, grouped_config
-from smm._grouped.problem import table_arguments
+from smm._grouped.problem import TaskProblem, table_arguments
 from smm._stacks.sorting import ascending_order, ordering_sources
 
 _STEPS = ("survey", "sum_chunks", "gather", "cut")
@@ -84,19 +84,19 @@ def upper_bounds(device: Device, count: int) -> list[Class]:
 
 
 def listing_sources(
-    target: Target, dtype: np.dtype[Any], index: np.dtype[Any], c_length: int
+    target: Target, problem: TaskProblem, index: np.dtype[Any], c_length: int
 ) -> Iterator[Source]:
-    yield from (kernel(target) for kernel in _kernels(target, dtype, index))
+    yield from (kernel(target) for kernel in _kernels(target, problem, index))
     yield from ordering_sources(target, _WORD, c_length)
 
 
 def make_lists(
-    queue: Queue, dtype: np.dtype[Any], tasks: Array, lengths: tuple[int, int, int],
+    queue: Queue, problem: TaskProblem, tasks: Array, lengths: tuple[int, int, int],
     allocate: Allocate,
 ) -> Lists:  # fmt: skip
     """Start to write the lists, into what `allocate` gives. Wrong tasks leave them empty."""
     device, count, c_length = queue.device, tasks.shape[0], lengths[2]
-    survey, sum_chunks, gather, cut = _kernels(device.target, dtype, tasks.dtype)
+    survey, sum_chunks, gather, cut = _kernels(device.target, problem, tasks.dtype)
     rows = count + sum(each.segments - count for each in upper_bounds(device, count))
     terms, segments = allocate((count, _TERM_WORDS), _WORD), allocate((rows, _SEGMENT_WORDS), _WORD)
     queue.clear(tally := allocate(_TALLY_WORDS + _RANK_WORDS, _WORD))
@@ -129,6 +129,6 @@ def make_lists(
 
 
 @functools.cache
-def _kernels(target: Target, dtype: np.dtype[Any], index: np.dtype[Any]) -> list[TeamKernel]:
-    config = grouped_config(target, dtype)
+def _kernels(target: Target, problem: TaskProblem, index: np.dtype[Any]) -> list[TeamKernel]:
+    config = grouped_config(target, problem.dtype, problem.is_tall)
     return [team_kernel(f"grouped/listing/{step}", index=index, config=config) for step in _STEPS]

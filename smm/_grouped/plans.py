@@ -18,6 +18,8 @@ from smm._devices.device import Device, Queue
 from smm._devices.registry import default_device, device_for
 from smm._grouped import gpu
 from smm._grouped.cpu import CpuTaskLaunch
+from smm._grouped.kernels import tall_tiles_pay
+from smm._grouped.problem import TaskProblem
 from smm._grouped.tasks import (
     FIELDS,
     TaskRuns,
@@ -38,9 +40,7 @@ class _Request(NamedTuple):
     tasks: Any
     coefficients: Any
     lengths: tuple[int, int, int]
-    dtype: np.dtype[Any]
-    op_a: str
-    op_b: str
+    problem: TaskProblem
     deterministic: bool
 
 
@@ -51,8 +51,9 @@ class TaskPlan:
     """
 
     def __init__(self, device: Device, request: _Request, launch: StackLaunch | None) -> None:
-        self._device, self._launch, self._ops = device, launch, (request.op_a, request.op_b)
-        self._dtype, self._lengths = request.dtype, request.lengths
+        problem = request.problem
+        self._device, self._launch, self._ops = device, launch, (problem.op_a, problem.op_b)
+        self._dtype, self._lengths = problem.dtype, request.lengths
         self._form = (*(each * self._dtype.itemsize for each in self._lengths), *[self._dtype] * 3)
 
     def __repr__(self) -> str:
@@ -152,8 +153,8 @@ def multiply_tasks(
     with host_memory():
         arrays, check = _buffers(a, b, c), check_switch("check", check)
         request = _request(arrays, tasks, coefficients, op_a, op_b, deterministic)
-        alpha = check_factor("alpha", alpha, request.dtype)
-        beta = check_factor("beta", beta, request.dtype)
+        alpha = check_factor("alpha", alpha, request.problem.dtype)
+        beta = check_factor("beta", beta, request.problem.dtype)
         if arrays[2].on_device:
             _multiply_on_gpu(arrays, request, alpha, beta, check, device, stream)
         else:
@@ -208,7 +209,8 @@ def _request(
         coefficients = _checked_coefficients(coefficients, tasks.shape[0], arrays[2])
     a, b, c = (each.nbytes // dtype.itemsize for each in arrays)
     is_fixed = check_switch("deterministic", deterministic)
-    return _Request(tasks, coefficients, (a, b, c), dtype, op_a, op_b, is_fixed)
+    problem = TaskProblem(dtype, op_a, op_b, coefficients is not None)
+    return _Request(tasks, coefficients, (a, b, c), problem, is_fixed)
 
 
 def _checked_coefficients(given: Any, count: int, c: Array) -> Array | NDArray[Any]:
@@ -241,7 +243,9 @@ def launch_of_own(
 ) -> StackLaunch | None:  # fmt: skip
     """Return the launch for tasks that smm has listed itself, with a row for each field."""
     device = queue.device
-    request = _Request(columns.T, coefficients, lengths, dtype, op_a, op_b, True)
+    is_tall = tall_tiles_pay(device.target, dtype, columns[:3])
+    problem = TaskProblem(dtype, op_a, op_b, coefficients is not None, is_tall)
+    request = _Request(columns.T, coefficients, lengths, problem, True)
     if device.is_host:
         return _cpu_launch(device, request, None)
     tasks = replace(device.upload(columns), shape=columns.T.shape, strides=columns.T.strides)
@@ -252,8 +256,8 @@ def launch_of_own(
 def _cpu_launch(cpu: Device, request: _Request, stream: Any) -> StackLaunch | None:
     if not len(runs := TaskRuns(_downloaded(request.tasks, stream), request.lengths)):
         return None
-    coefficients = _downloaded(request.coefficients, stream)
-    return CpuTaskLaunch(cpu, runs, coefficients, request.dtype, request.op_a, request.op_b)
+    coefficients, problem = _downloaded(request.coefficients, stream), request.problem
+    return CpuTaskLaunch(cpu, runs, coefficients, problem.dtype, problem.op_a, problem.op_b)
 
 
 def _downloaded(data: Any, stream: Any) -> Any:
@@ -307,7 +311,7 @@ def _gpu_launch(
     if not tasks.nbytes:
         return None
     return gpu.prepare(
-        queue, tasks, coefficients, request.lengths, request.dtype, request.op_a, request.op_b,
+        queue, request.problem, tasks, coefficients, request.lengths,
         deterministic=request.deterministic, check=check, keep=keep,
     ) or _refuse(request, stream)  # fmt: skip
 

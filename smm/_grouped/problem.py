@@ -13,12 +13,15 @@ class TaskProblem(NamedTuple):
     dtype: np.dtype[Any]
     op_a: str
     op_b: str
-    is_weighted: bool
+    is_weighted: bool = False
     """Whether each task has a coefficient."""
+    is_tall: bool = False
+    """Whether the blocks are so large that a CTA tile of twice the height pays."""
 
     def __str__(self) -> str:
         ops = f"{self.op_a}{self.op_b}".lower()
-        return f"{BLAS_LETTERS[self.dtype.name]}{ops}{'_weighted' * self.is_weighted}"
+        variant = "_weighted" * self.is_weighted + "_tall" * self.is_tall
+        return f"{BLAS_LETTERS[self.dtype.name]}{ops}{variant}"
 
 
 def table_arguments(tasks: Array) -> dict[str, Any]:

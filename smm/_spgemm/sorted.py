@@ -13,6 +13,7 @@ from smm._core.integers import ceil_div
 from smm._devices.device import Queue
 from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._grouped import gpu
+from smm._grouped.problem import TaskProblem
 from smm._grouped.tasks import FIELDS
 from smm._sparse.counting import Tally, add_up
 from smm._sparse.pattern import Pattern
@@ -80,7 +81,7 @@ class SortedProduct:
         self._run(queue, "write_tasks", batch, c=self.result, table=tasks)
         lengths = factors.a.elements, factors.b.elements, self.result.elements
         launch = gpu.prepare(
-            queue, tasks, None, lengths, self._dtype, *factors.ops, deterministic=True,
+            queue, TaskProblem(self._dtype, *factors.ops), tasks, None, lengths, deterministic=True,
             check=not queue.is_capturing, keep=keep,
         )  # fmt: skip
         assert launch
