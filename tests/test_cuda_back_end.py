@@ -253,6 +253,21 @@ def test_dropped_matrices_leave_at_most_a_sixth_without_another_call(driver, gpu
     assert sum(driver.reserved.values()) <= driver.capacity // 6
 
 
+def test_a_dropped_result_serves_the_next_of_its_size_after_its_last_reader(driver, gpu):
+    values, streams = np.arange(50.0), [driver.new_stream() for _ in "12"]
+    with gpu.matrix_queue(streams[0]) as queue:
+        first, copy, other = (queue.empty(size, np.float64) for size in (50, 50, 49))
+        queue.copy(first, gpu.upload(values))
+        queue.copy(copy, first)
+    pointer = first.pointer
+    del other, first
+    with gpu.matrix_queue(streams[1]) as queue:
+        second, third = (queue.zeros(50, np.float64) for _ in "23")
+        assert not queue.download(second).any()
+    assert second.pointer == pointer != third.pointer
+    assert np.array_equal(gpu.read(copy), values)
+
+
 @pytest.mark.parametrize("has_pools", [True, False])
 def test_a_full_gpu_is_cleared_before_it_is_an_error(driver, monkeypatch, has_pools):
     monkeypatch.setattr(driver, "capacity", 2**20)

@@ -9,6 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -24,7 +25,7 @@ from smm._devices.gpu import IDLE_SHARE, Buffer
 SLAB_BYTES = 16 * 2**20
 """Scratch memory that a stream keeps from one call to the next."""
 
-_MOST_SLABS = 4
+_MOST_SLABS, _MOST_TRIED = 4, 8
 _MOST_IDLE_UPLOADS = 128 * 2**20
 _DROPPED_BETWEEN_CHECKS = 64 * 2**20
 _MOST_ABANDONED, _MOST_ABANDONED_BYTES = 64, 256 * 2**20
@@ -36,7 +37,8 @@ class Pool:
     def __init__(self, context: Context, *, is_pooled: bool) -> None:
         self.live: dict[int, int] = {}
         """The bytes at each pointer that has not been dropped."""
-        self.dropped: deque[int] = deque()
+        self.dropped: deque[tuple[int, int]] = deque()
+        """Each pointer with its bytes. Any thread adds to them, but taking one needs the lock."""
         self.handle = None
         if is_pooled:
             properties = cu.CUmemPoolProps()
@@ -56,14 +58,25 @@ class Pool:
         self.live[pointer] = nbytes
         return pointer
 
+    def take_dropped(self, nbytes: int) -> int | None:
+        """Return one of the earliest dropped buffers, if it has exactly this size."""
+        for place in range(min(len(self.dropped), _MOST_TRIED)):
+            pointer, size = self.dropped[place]
+            if size == nbytes:
+                del self.dropped[place]
+                self.live[pointer] = nbytes
+                return pointer
+        return None
+
     def free_dropped(self, stream: int, count: int) -> None:
         """Free the earliest dropped buffers, behind a stream's work."""
         for _ in range(count):
+            pointer, _ = self.dropped.popleft()
             if self.handle is None:
                 call(cu.cuStreamSynchronize, stream)
-                call(cu.cuMemFree, self.dropped.popleft())
+                call(cu.cuMemFree, pointer)
             else:
-                call(cu.cuMemFreeAsync, self.dropped.popleft(), stream)
+                call(cu.cuMemFreeAsync, pointer, stream)
 
     def idle_bytes(self) -> int:
         if self.handle is None:
@@ -136,18 +149,28 @@ class Memory:
                 self._abandoned.remove(buffer)
 
     def allocate_in_chain(self, nbytes: int, stream: int) -> Buffer:
-        """Return memory for block matrices, whose one order makes reuse safe at once."""
+        """Return memory for block matrices, whose one order makes reuse safe at once.
+
+        A loop's results repeat their sizes, and then ask nothing of the driver's pool. The stream's
+        queue must be open.
+        """
+        pool, lock, chain = self._chained, self._streams.lock, self._streams.chain
+        with lock:
+            if pointer := pool.take_dropped(nbytes):
+                chain.extend(stream)
+                chain.added(stream)
+                return Buffer(pointer, partial(self._drop, pool, pointer))
 
         def attempt(size: int) -> int:
-            with self._streams.lock:
-                self._streams.chain.extend(stream)
+            with lock:
+                chain.extend(stream)
                 try:
-                    self._chained.free_dropped(stream, len(self._chained.dropped))
-                    return self._chained.allocate(size, stream)
+                    pool.free_dropped(stream, len(pool.dropped))
+                    return pool.allocate(size, stream)
                 finally:
-                    self._streams.chain.added(stream)
+                    chain.added(stream)
 
-        return self._insist(self._chained, attempt, nbytes)
+        return self._insist(pool, attempt, nbytes)
 
     def take_slab(self, order: Hashable) -> Buffer | None:
         """Return memory for one queue alone, which work earlier in its order may still be using.
@@ -230,7 +253,7 @@ class Memory:
                     self.give_back(everything=True)
                     if is_last:
                         raise
-        return Buffer(pointer, lambda: self._drop(pool, pointer))
+        return Buffer(pointer, partial(self._drop, pool, pointer))
 
     def _free_behind_all(self, pool: Pool) -> None:
         streams = self._streams
@@ -245,7 +268,7 @@ class Memory:
         """Any thread may get here, with no context current, and from inside any call."""
         self._unchecked += (nbytes := pool.live.pop(pointer))
         self._unsettled += nbytes * (pool is self._uploads)
-        pool.dropped.append(pointer)
+        pool.dropped.append((pointer, nbytes))
         context, lock = self._streams.context, self._streams.lock
         if self._unchecked < _DROPPED_BETWEEN_CHECKS:
             return
