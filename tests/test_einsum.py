@@ -17,6 +17,7 @@ import smm
 from smm import BlockTensor
 from smm._codegen.fitted import Sm90
 from smm._codegen.targets import gpu_target
+from smm._grouped import listing
 from smm._grouped.kernels import tall_tiles_pay
 from smm._tensor import by_tasks, contraction, layouts, permutation
 from smm._tensor.subscripts import Subscripts
@@ -138,6 +139,17 @@ def test_tall_tiles_sum_ragged_blocks_and_runs_in_parts(backend, monkeypatch, te
 def test_only_much_work_in_very_large_blocks_gets_tall_tiles(arch, dtype, shapes, pays):
     sides = np.array([*shapes], np.int32).repeat([*shapes.values()], axis=0).T
     assert tall_tiles_pay(gpu_target("cuda", arch), np.dtype(dtype), sides) == pays
+
+
+@pytest.mark.parametrize(("text", "is_sorted"), [("lij,jk,lik", True), ("ij,ljk,lik", False)])
+def test_a_gpu_sorts_only_tasks_that_loops_have_put_out_of_order(
+    emulated, monkeypatch, text, is_sorted
+):
+    monkeypatch.setattr(
+        listing, "ascending_order", sort := mock.Mock(wraps=listing.ascending_order)
+    )
+    check(emulated, Subscripts(*text.split(",")), {x: SIZES[x] for x in "ijkl"}, 0, density=1)
+    assert sort.called != is_sorted
 
 
 def test_offsets_of_64_bits_serve_too(backend, monkeypatch):

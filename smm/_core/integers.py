@@ -24,7 +24,7 @@ def starts_of(lengths: NDArray[Any], dtype: DTypeLike = np.int64) -> NDArray[Any
     """Return where pieces of these lengths start when laid end to end, and where the last ends."""
     starts = np.zeros(len(lengths) + 1, dtype)
     starts[1:] = lengths  # A sum that converts as it goes takes a copy.
-    np.cumsum(starts, out=starts)
+    starts.cumsum(out=starts)
     return starts
 
 
@@ -38,8 +38,11 @@ def ranges(firsts: NDArray[Any] | int, lengths: NDArray[Any]) -> NDArray[np.int6
 def stable_order(keys: NDArray[np.int64]) -> NDArray[np.int64]:
     """Return what a stable `argsort` does, for keys from 0 up. A plain sort is much quicker."""
     places, bits = np.arange(len(keys)), len(keys).bit_length()
-    if np.all(keys[1:] >= keys[:-1]):
+    if (keys[1:] >= keys[:-1]).all():
         return places
-    if int(keys.max()).bit_length() + bits > np.iinfo(np.int64).bits - 1:
+    if int(keys.max()).bit_length() + bits > 63:
         return np.argsort(keys, kind="stable")
-    return np.sort(keys << bits | places) & (1 << bits) - 1
+    places |= np.left_shift(keys, bits, dtype=np.int64)
+    places.sort()
+    places &= (1 << bits) - 1
+    return places

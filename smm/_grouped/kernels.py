@@ -136,7 +136,7 @@ def tall_tiles_pay(target: Target, dtype: np.dtype[Any], sides: NDArray[Any]) ->
     fitted = target.fitted
     if not fitted.tall_shape or dtype != np.float64:
         return False
-    if sides.max(initial=0) < fitted.least_tall_side:  # The usual case, in one pass.
+    if sides[2].max(initial=0) < fitted.least_tall_side:  # The usual case, told quickly.
         return False
     total = (terms := sides.prod(axis=0, dtype=float)).sum()
     is_large = (terms * sides.min(axis=0)).sum() >= fitted.least_tall_side * total

@@ -87,7 +87,8 @@ def listing_sources(
     target: Target, problem: TaskProblem, index: np.dtype[Any], c_length: int
 ) -> Iterator[Source]:
     yield from (kernel(target) for kernel in _kernels(target, problem, index))
-    yield from ordering_sources(target, _WORD, c_length)
+    if not problem.is_sorted:
+        yield from ordering_sources(target, _WORD, c_length)
 
 
 def make_lists(
@@ -111,10 +112,11 @@ def make_lists(
         **found,
     )  # fmt: skip
 
-    order = ascending_order(queue, keys, c_length)
-    (step,) = order.strides or (order.dtype.itemsize,)
-    ordered: dict[str, Any] = {"order": order, "chunk_work": chunk_work}
-    ordered["order_step"] = step // order.dtype.itemsize
+    ordered: dict[str, Any] = {"order": None, "order_step": 0, "chunk_work": chunk_work}
+    if not problem.is_sorted:
+        order = ascending_order(queue, keys, c_length)
+        (step,) = order.strides or (order.dtype.itemsize,)
+        ordered |= {"order": order, "order_step": step // order.dtype.itemsize}
     parallel_for(queue, sum_chunks, chunks, 0, **table, **ordered)
     found |= {"terms": terms, "blocks": blocks}
     parallel_for(queue, gather, chunks, 0, **table, **ordered, keys=keys, **found)

@@ -242,12 +242,14 @@ def launch_of_own(
     op_a: str, op_b: str, *, keep: bool, coefficients: NDArray[Any] | None = None,
 ) -> StackLaunch | None:  # fmt: skip
     """Return the launch for tasks that smm has listed itself, with a row for each field."""
-    device = queue.device
-    is_tall = tall_tiles_pay(device.target, dtype, columns[:3])
-    problem = TaskProblem(dtype, op_a, op_b, coefficients is not None, is_tall)
-    request = _Request(columns.T, coefficients, lengths, problem, True)
+    device, problem = queue.device, TaskProblem(dtype, op_a, op_b, coefficients is not None)
     if device.is_host:
-        return _cpu_launch(device, request, None)
+        return _cpu_launch(device, _Request(columns.T, coefficients, lengths, problem, True), None)
+    problem = problem._replace(
+        is_tall=tall_tiles_pay(device.target, dtype, columns[:3]),
+        is_sorted=bool(columns[:2].all() and (columns[5, 1:] >= columns[5, :-1]).all()),
+    )
+    request = _Request(columns.T, coefficients, lengths, problem, True)
     tasks = replace(device.upload(columns), shape=columns.T.shape, strides=columns.T.strides)
     factors = None if coefficients is None else device.upload(coefficients)
     return _gpu_launch(queue, request, tasks, factors, check=True, keep=keep, stream=None)

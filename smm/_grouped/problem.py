@@ -1,4 +1,4 @@
-"""What a GPU kernel for tasks is specialised for. No shape is part of that."""
+"""What chooses a GPU's kernels for a list of tasks. No shape is part of that."""
 
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ class TaskProblem(NamedTuple):
     """Whether each task has a coefficient."""
     is_tall: bool = False
     """Whether the blocks are so large that a CTA tile of twice the height pays."""
+    is_sorted: bool = False
+    """Whether each task has a block of c, and their offsets ascend."""
 
     def __str__(self) -> str:
         ops = f"{self.op_a}{self.op_b}".lower()

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smm._core.errors import SmmError, SmmIndexError, SmmTypeError, SmmValueError
+from smm._core.integers import stable_order
 from smm._core.limits import MAX_ENTRIES, MAX_INDEX
 
 Integers = NDArray[np.int64]
@@ -80,7 +81,7 @@ class TaskRuns:
         if has_empty:
             self._take(np.flatnonzero(np.logical_and(columns[0], columns[1])))
         if np.count_nonzero((c := self.columns[5])[1:] < c[:-1]):
-            self._take(_stable_order(c, lengths[2]))
+            self._take(stable_order(c))
         m, n, k, _, _, c = self.columns
         ends, is_new = c + m * n, c[1:] != c[:-1]
         is_other = is_new | (m[1:] != m[:-1]) | (n[1:] != n[:-1])
@@ -152,14 +153,3 @@ def _fault(place: int, task: list[int], lengths: Sequence[int]) -> SmmError:
         f"{lengths[which]} elements and this block {sizes[which]}; "
         + (f"use 0 to {last}" if last >= 0 else "check the task's m, n and k")
     )
-
-
-def _stable_order(offsets: Integers, length: int) -> Integers:
-    bits = len(offsets).bit_length()
-    if bits + length.bit_length() > 63:
-        return np.argsort(offsets, kind="stable")
-    # One sort of distinct keys is stable too, and much faster.
-    keys: Integers = offsets << bits | np.arange(len(offsets))
-    keys.sort()
-    keys &= (1 << bits) - 1
-    return keys

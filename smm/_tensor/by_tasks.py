@@ -60,7 +60,7 @@ def _tasks(problem: Problem, pairs: Pairs, layout: Layout) -> NDArray[Any]:
     fields = *sides, *(each.structure.offsets for each in (a, b, c))
     blocks = in_a, in_b, in_a, in_a, in_b, pairs.in_c
     for row, values, places in zip(tasks, fields, blocks, strict=True):
-        row[:] = values[places]
+        values.astype(row.dtype).take(places, out=row, mode="clip")  # "raise" would take a copy.
     if not layout.loops:
         return tasks
     extents = {x: a.fused(x)[in_a] if x in a.letters else b.fused(x)[in_b] for x in layout.loops}

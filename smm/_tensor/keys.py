@@ -28,7 +28,7 @@ def keys_of(coords: Integers, counts: Iterable[int]) -> Integers:
 def runs_of(keys: Integers) -> tuple[Integers, NDArray[np.bool_]]:
     """Return the stable order of keys, and at which places in it a new key starts."""
     order, is_new = stable_order(keys), np.ones(len(keys), bool)
-    ordered = keys[order]
+    ordered = keys.take(order)
     np.not_equal(ordered[1:], ordered[:-1], out=is_new[1:])
     return order, is_new
 
@@ -38,7 +38,7 @@ def ranked(keys: Integers) -> tuple[Integers, Integers]:
     order, is_new = runs_of(keys)
     ranks = np.empty_like(order)
     ranks[order] = is_new.cumsum() - 1
-    return ranks, order[is_new]
+    return ranks, order.compress(is_new)
 
 
 def split_like(joined: Integers, parts: Sequence[Integers]) -> list[Integers]:

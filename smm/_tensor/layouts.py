@@ -45,7 +45,7 @@ class Layout(NamedTuple):
     def cost(self, extents: Mapping[str, float], pairs: int, prices: Prices) -> float:
         """Leave out the permutations, and the arithmetic, which is the same for all."""
         groups = self.loops, self.rows, self.columns, self.summed
-        loops, m, n, k = (math.prod(extents[mode] for mode in group) for group in groups)
+        loops, m, n, k = (math.prod(map(extents.__getitem__, group)) for group in groups)
         loads = k * (m * max(n / _TILE, 1) + n * max(m / _TILE, 1))
         return pairs * loops * (prices.task + _LOAD * loads + _AREA * m * n)
 
@@ -55,12 +55,13 @@ def cheapest(
     prices: Prices,
 ) -> Layout:  # fmt: skip
     """Choose, given the mean extent of each mode, and the elements of A, B and the result."""
-
-    def cost(layout: Layout) -> float:
-        copied = itertools.compress(elements, layout.is_copied)
-        return layout.cost(extents, pairs, prices) + sum(x + prices.permutation for x in copied)
-
-    return min(layouts, key=cost)
+    best, least = layouts[0], math.inf
+    copies = [each + prices.permutation for each in elements]
+    for layout in layouts:
+        cost: float = sum(itertools.compress(copies, layout.is_copied))
+        if cost < least and (cost := cost + layout.cost(extents, pairs, prices)) < least:
+            best, least = layout, cost
+    return best
 
 
 @functools.lru_cache(maxsize=1024)

@@ -56,22 +56,22 @@ def list_pairs(problem: Problem, partners: Partners) -> Pairs:
     check_count(partners.total)
     a, b, letters = problem.a, problem.b, problem.letters
     in_a = np.arange(len(a.structure)).repeat(partners.counts)
-    in_b = partners.order[ranges(partners.firsts, partners.counts)]
+    in_b = partners.order.take(ranges(partners.firsts, partners.counts))
     if problem.threshold > 0:
         in_a, in_b = _without_small(problem, in_a, in_b)
 
-    keys, wanted = _result_keys(problem, in_a, in_b)
+    keys, *wanted = _result_keys(problem, in_a, in_b)
     if (result := problem.pattern) is None:
         order, is_new = runs_of(keys)
-        firsts, in_c = order[is_new], is_new.cumsum() - 1
-        coords = _result_coords(problem, in_a[firsts], in_b[firsts])
+        firsts, in_c = order.compress(is_new), is_new.cumsum() - 1
+        coords = _result_coords(problem, in_a.take(firsts), in_b.take(firsts))
         result = Structure(problem.result_modes, coords)
     else:
-        places = places_in(wanted, keys)
+        places = places_in(wanted[0], keys)
         order = stable_order(places + 1)[np.count_nonzero(places < 0) :]
         in_c = places[order]
 
-    in_a, in_b = in_a[order], in_b[order]
+    in_a, in_b = in_a.take(order), in_b.take(order)
     if a.structure.has_zeros or b.structure.has_zeros:
         kept = (a.structure.volumes[in_a] > 0) & (b.structure.volumes[in_b] > 0)
         in_a, in_b, in_c = in_a[kept], in_b[kept], in_c[kept]
@@ -81,19 +81,21 @@ def list_pairs(problem: Problem, partners: Partners) -> Pairs:
 def _result_keys(problem: Problem, in_a: Integers, in_b: Integers) -> list[Integers]:
     """Return a key for each pair's block of the result, and for each block of any pattern."""
     a, b, letters = problem.a, problem.b, problem.letters
-    wanted = Structure.empty(problem.result_modes) if problem.pattern is None else problem.pattern
+    wanted = [] if problem.pattern is None else [Operand(letters, problem.pattern)]
     if (weights := problem.weights(letters)) is None:
-        parts = _result_coords(problem, in_a, in_b), wanted.coords
+        parts = _result_coords(problem, in_a, in_b), *(each.structure.coords for each in wanted)
         return joint_keys(parts, problem.counts(letters))
     only_b = {letter: weights[letter] for letter in besides(letters, a.letters)}
-    return [a.keys(weights)[in_a] + b.keys(only_b)[in_b], Operand(letters, wanted).keys(weights)]
+    keys = a.keys(weights).take(in_a) + b.keys(only_b).take(in_b)
+    return [keys, *(each.keys(weights) for each in wanted)]
 
 
 def _result_coords(problem: Problem, in_a: Integers, in_b: Integers) -> Integers:
     coords = np.empty((len(problem.letters), len(in_a)), np.int64)
     for row, letter in zip(coords, problem.letters, strict=True):
         operand, blocks = (problem.a, in_a) if letter in problem.a.letters else (problem.b, in_b)
-        row[:] = operand.structure.coords[operand.letters.index(letter)][blocks]
+        own = operand.structure.coords[operand.letters.index(letter)]
+        own.take(blocks, out=row, mode="clip")  # "raise" would take a copy.
     return coords
 
 

@@ -105,7 +105,7 @@ def rearranging(
     own = own_side(structure)
     long = [mode for mode in other.order if structure.modes[mode].largest > 1]
     if long == sorted(long) and np.array_equal(own.offsets, other.offsets):
-        return partial(flat.combine, operation="conjugate") if conjugates else _unmoved
+        return unmoved(conjugates=conjugates)
     sides = (other, own) if is_source else (own, other)
     copy = block_copy(device, dtype, structure.extents, *sides, conjugates=conjugates)
 
@@ -120,5 +120,6 @@ def own_side(structure: Structure) -> Side:
     return Side(structure.offsets[:-1], range(len(structure.modes)))
 
 
-def _unmoved(queue: Queue, data: Array) -> Array:
-    return data
+def unmoved(*, conjugates: bool) -> Step:
+    """Return the step for data that lies right already."""
+    return partial(flat.combine, operation="conjugate") if conjugates else lambda _, data: data

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from smm._core.arrays import Array
 from smm._devices.device import Device, Queue
 from smm._tensor.keys import MOST_KEYS, Integers
-from smm._tensor.permutation import Side, Step, rearranging
+from smm._tensor.permutation import Side, Step, rearranging, unmoved
 from smm._tensor.structure import Mode, Structure, product_of
 
 
@@ -78,6 +78,8 @@ class Problem(NamedTuple):
     ) -> Step:  # fmt: skip
         """Return what puts the modes into an order, and the blocks at offsets; or the way back."""
         structure = operand.structure
+        if offsets is None and order == self.long(operand.letters):
+            return unmoved(conjugates=operand.conjugates)
         side = Side(structure.offsets[:-1] if offsets is None else offsets, operand.axes(order))
         return rearranging(
             device, self.dtype, structure, side, is_source=is_result, conjugates=operand.conjugates

@@ -99,7 +99,7 @@ class Structure:
         volumes = np.ones(len(self), np.int64)  # A result seldom needs its extents.
         for mode, row in zip(self.modes, self.coords, strict=True):
             if not mode.is_unit:
-                volumes *= mode.sizes[row]
+                volumes *= mode.sizes.take(row)
         return volumes
 
     @remembered
