@@ -10,6 +10,7 @@ from ctypes import byref, c_void_p
 
 import numpy as np
 import pytest
+from bindings import compile_bindings
 from cases import (
     AWKWARD_TRIPLETS,
     RUNS,
@@ -624,7 +625,7 @@ def test_a_fortran_project_finds_the_installed_library(built, tmp_path):
     assert " ".join(output.split()) == "0 -4 -3 0 0 -11 0 52 1 5 3 7 out of memory"
 
 
-def run_fortran(built, folder, program):
+def run_fortran(built, folder, program, *options):
     """Compile the module's source into a program, with run-time checks, and return its words."""
     (folder / "user.f90").write_text(program)
     run(
@@ -632,7 +633,7 @@ def run_fortran(built, folder, program):
         *(built("c").parent / "include/smm.f90", "-c", "-o", folder / "smm.o"),
     )
     run(
-        *("gfortran", "-fopenmp", "-I", folder, folder / "user.f90", folder / "smm.o"),
+        *("gfortran", "-fopenmp", "-I", folder, *options, folder / "user.f90", folder / "smm.o"),
         *(built("c") / "libsmm.so", f"-Wl,-rpath,{built('c')}", "-o", folder / "user"),
     )
     return run(folder / "user").split()
@@ -667,6 +668,25 @@ def test_fortran_refuses_a_section_of_components_and_does_not_copy_it(built, tmp
         end
     """
     assert list(map(int, run_fortran(built, tmp_path, program))) == [*[BAD_POINTER] * 4, 0]
+
+
+def test_a_program_uses_both_modules_and_only_the_bindings_start_python(built, tmp_path):
+    program = """
+        use smm
+        use smm_matrices
+        double precision :: a(1) = 3, c(1) = 0, trace
+        type(smm_matrix) :: matrix
+        print *, smm_multiply(1, 1, 1, a, a, c, reshape([1, 1, 1], [3, 1])) == SMM_OK
+        call execute_command_line("grep -c libpython /proc/$PPID/maps")
+        print *, smm_matrix_from_blocks(matrix, [1], [1], [1, 2], [1], c, "cpu") == SMM_MATRIX_OK
+        print *, smm_matrix_trace(matrix, trace), nint(trace), SMM_FLOAT32 == SMM_MATRIX_FLOAT32
+        end
+    """
+    include, library, _ = compile_bindings(tmp_path / "bindings")
+    options = "-J", tmp_path, tmp_path / "bindings/include/smm_matrices.f90", library
+    assert sorted(run_fortran(built, tmp_path, program, *options)) == [*"009TTT"]
+    headers = "-include", built("c").parent / "include/smm.h", "-include", "smm_matrices.h"
+    run("gcc", include, *headers, "-fsyntax-only", "-x", "c", "/dev/null")
 
 
 def test_fortran_threads_get_their_own_messages(built, tmp_path):

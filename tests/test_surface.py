@@ -313,3 +313,17 @@ def test_the_c_header_stays(command, tmp_path):
     assert dict(re.findall(constant, header)) == dict(re.findall(constant, C_CONSTANTS))
     for declaration in C_DECLARATIONS.strip().splitlines():
         assert " ".join(declaration.split()) in header
+
+
+def test_the_bindings_stay_and_are_documented(command, tmp_path):
+    """The file has the header's declarations, and the keywords of the module's functions."""
+    assert command("generate", "--bindings .")[0] == 0
+    header, module = (
+        " ".join((tmp_path / f"include/smm_matrices.{suffix}").read_text().replace("&", "").split())
+        for suffix in ("h", "f90")
+    )
+    found = re.findall(r"SMM_\w+ = -?[0-9]+|int smm_matrix_.*?;", header)
+    found += re.findall(r"function ((?:smm_matrix_\w+|\w+_blocks_float64)\(.*?\))", module)
+    assert found == (ROOT / "tests/data/bindings-1.txt").read_text().splitlines()
+    words = re.findall(r"SMM_\w+|(?<=int smm_matrix_)\w+", " ".join(found))
+    assert not unmentioned(words, "bindings")
