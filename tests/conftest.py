@@ -208,7 +208,7 @@ def in_tiles(monkeypatch):
         return results[-1]
 
     monkeypatch.setattr(product, "tile_config", by_parity)
-    for verdict in ("is_large", "tiles_may_pay", "tiles_pay"):
+    for verdict in ("is_large", "tiles_may_pay", "tiles_pay", "filtered_tiles_pay"):
         monkeypatch.setattr(cost, verdict, lambda *arguments: True)
     monkeypatch.setattr(tiled.TiledProduct, "__call__", watched)
     return results

@@ -262,7 +262,7 @@ def test_owners_that_a_user_gave_stay():
 def test_a_product_in_tiles(monkeypatch):
     sizes, calls, call = [13, 23] * 4 * COMM.size, [], TiledProduct.__call__
     monkeypatch.setattr(TiledProduct, "__call__", lambda *each: calls.append(1) or call(*each))
-    for verdict in ("is_large", "tiles_may_pay", "tiles_pay"):
+    for verdict in ("is_large", "tiles_may_pay", "tiles_pay", "filtered_tiles_pay"):
         monkeypatch.setattr(cost, verdict, lambda *arguments: True)
     a, b = (banded(sizes, 2, seed=seed, decades=4) for seed in (0, 1))
     A, B = (placed(each, sizes, in_order(len(sizes))) for each in (a, b))

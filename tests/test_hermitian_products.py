@@ -10,6 +10,7 @@ from matrices import assert_equals, densities, mask_of, matrix, norms_of, seeds
 import smm
 from smm import BlockMatrix
 from smm._gradients.catalogue import form_for
+from smm._sparse import ordering
 
 ROWS, INNER = [1, 4, 4, 1, 4, 1, 4, 4], [4, 3, 3, 4, 3]
 
@@ -93,6 +94,17 @@ def test_half_of_the_cta_tiles_go_in_any_numbering(request, in_tiles, name):
     whole, half = (smm.plan_matmul(A, A, hermitian=each) for each in (False, True))
     assert half._product.method._tiles.shape[0] < 0.7 * whole._product.method._tiles.shape[0]
     assert_hermitian(half(A, A), a @ a, 7 * 23)
+
+
+def test_the_columns_take_the_order_of_each_partners_rows(emulated, in_tiles):
+    B, b = matrix(emulated, INNER, ROWS, density=1)
+    for order in np.arange(8, dtype=np.int32), np.arange(8, dtype=np.int32)[::-1].copy():
+        A = BlockMatrix.from_dense(b.T, ROWS, INNER, device=emulated.name)
+        ordering._orders[ordering.ROWS][A._values.pattern] = order
+        plan = smm.plan_matmul(A, B, hermitian=True)
+        assert plan._product.method._tiling.b.axis.host_order is order
+        assert_hermitian(plan(A, B), b.T @ b)
+        assert_equals(A @ B, b.T @ b, 50)
 
 
 def test_what_cannot_be_hermitian_is_refused(cpu):

@@ -1,5 +1,6 @@
 """Products in tiles agree with dense NumPy, and with the same products block by block."""
 
+import logging
 import re
 import weakref
 from dataclasses import replace
@@ -22,6 +23,7 @@ from smm._core.checks import DTYPES
 from smm._core.limits import MAX_DIMENSION
 from smm._devices import registry
 from smm._sparse import ordering
+from smm._spgemm import cost
 from smm._spgemm.tiled import product as tiled
 from smm._spgemm.tiled import survey
 from smm._spgemm.tiled.kernel import tile_config, tile_kernel
@@ -169,6 +171,50 @@ def test_small_products_share_the_allowance_of_their_row(gpu, in_tiles):
     assert in_tiles[0]
 
 
+def skipped_by_tiles(gpu, a, b, rows, columns):
+    """Return what a product loses at eps 1. It gets a last large term, which keeps all blocks."""
+    a, b = np.c_[a, np.full(len(a), 9)], np.r_[b, np.full((1, b.shape[1]), 9)]
+    A = BlockMatrix.from_dense(a, rows, [1] * len(b), device=gpu.name)
+    B = BlockMatrix.from_dense(b, [1] * len(b), columns, device=gpu.name)
+    return a @ b - smm.matmul(A, B, eps=1).to_dense()
+
+
+def test_a_tile_skips_what_fits_its_allowance_but_not_on_the_diagonal(gpu, in_tiles):
+    """Of 21 products, only the first is below its equal share of eps."""
+    a = np.tile(np.r_[0.001, [0.1] * 5, [0.2] * 14], (97, 1))
+    lost = skipped_by_tiles(gpu, a, np.ones((20, 97)), [1] * 97, [1] * 97)
+    np.testing.assert_allclose(lost.diagonal(), 0.001)
+    assert set(lost.round(6).flat) == {0.001, 0.501}
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("share", [0.4, 0.9])
+def test_the_tiles_of_one_block_share_its_allowance(gpu, in_tiles, monkeypatch, axis, share):
+    """The block lies in two tiles, between neighbours whose large values fix what each may skip."""
+    monkeypatch.setattr(
+        ordering, "_walk", lambda _, indptr, *__: np.arange(len(indptr) - 1, dtype="i4")
+    )
+    sizes, a = [1, 96 if axis else 128, 1], np.zeros((98 if axis else 130, 21))
+    a[[1, -1], :10], a[[0, -2], 10:20] = [[share / 10], [9]], [[9], [share / 10]]
+    a[[0, -1], 20] = 9
+    factors = (a, np.ones((21, 1)), sizes, [1]), (np.ones((1, 21)), a.T, [1], sizes)
+    lost = np.linalg.norm(skipped_by_tiles(gpu, *factors[axis]))
+    assert lost == pytest.approx(share * 2**0.5 if share < 0.5 else 0, abs=1e-12)
+
+
+@seeded(6)
+@given(axes, axes, st.integers(0, 99), st.sampled_from([1e-4, 1e-2, 1]))
+def test_any_filtered_product_keeps_its_bound(gpu, in_tiles, rows, columns, seed, eps):
+    inner = [1, 2, 40] * (13 + seed % 2)
+    a = abs(blocky(rows, inner, density=0.7, seed=seed, decades=5))
+    b = abs(blocky(inner, columns, density=0.7, seed=seed + 1, decades=5))
+    A = BlockMatrix.from_dense(a, rows, inner, device=gpu.name)
+    B = BlockMatrix.from_dense(b, inner, columns, device=gpu.name)
+    found = smm.matmul(A, B, eps=eps).to_dense()
+    limits = np.where(norms_of(found, rows, columns) > 0, eps, 2 * eps)
+    assert (norms_of(found - a @ b, rows, columns) <= limits).all()
+
+
 def test_a_kept_pattern_gets_zeros_where_no_product_reaches(gpu, in_tiles):
     a = blocky(ROWS, INNER, density=0.3)
     a[sum(ROWS[:2]) :] = 0
@@ -245,6 +291,25 @@ def test_a_product_that_the_cost_model_itself_sends_to_tiles(gpu, monkeypatch):
     plan = smm.plan_matmul(A, B)
     assert is_tiled(plan)
     assert_equals(plan(A, B), a @ b, sum(inner))
+
+
+@pytest.mark.parametrize(("eps", "method"), [(1e-30, "tiled"), (1e-3, "blockwise")])
+def test_a_filter_that_only_blocks_can_use_changes_the_method(
+    gpu, monkeypatch, caplog, eps, method
+):
+    """Each panel has one large block, so tiles can skip nothing."""
+    for verdict in ("is_large", "tiles_may_pay", "tiles_pay"):
+        monkeypatch.setattr(cost, verdict, lambda *arguments: True)
+    a, b = np.full((8, 3), 1e-9), np.full((3, 6), 1e-9)
+    a[0], b[:, 0] = 1, 1
+    a, b = (np.kron(x, np.ones((16, 16))) for x in (a, b))
+    A, B = (
+        BlockMatrix.from_dense(x, *([16] * (n // 16) for n in x.shape), device=gpu.name)
+        for x in (a, b)
+    )
+    with caplog.at_level(logging.DEBUG, "smm"):
+        np.testing.assert_allclose(smm.matmul(A, B, eps=eps).to_dense(), a @ b, atol=2 * eps)
+    assert f"{method} product" in caplog.text
 
 
 def test_what_a_product_keeps_of_a_matrix_goes_with_that_matrix(emulated, in_tiles):

@@ -23,6 +23,7 @@ from smm._sparse.pattern import Pattern
 from smm._sparse.triangle import Triangle
 from smm._sparse.values import Values
 from smm._spgemm.product import Product
+from smm._spgemm.tiled.kernel import has_tiles
 
 REQUEST = np.dtype([("row", np.int32)])
 """What a rank sends for each row that it needs."""
@@ -56,11 +57,13 @@ class RowProduct:
         threshold: float, pattern: Pattern | None, triangle: Triangle | None,
     ) -> None:  # fmt: skip
         is_boundary = _boundary_rows(a.pattern, b_owners != ranks.rank)
-        rows = partial(_Rows, a.pattern, threshold, pattern, triangle)
-        self._boundary = rows(is_boundary) if is_boundary.any() else None
+        # Tiles add up what they skip, but cannot see the blocks that stay behind.
+        spent = threshold / 2 if has_tiles(queue.device.target) else threshold
+        rows = partial(_Rows, a.pattern, pattern, threshold=threshold, triangle=triangle)
+        self._boundary = rows(is_boundary, spent=spent) if is_boundary.any() else None
         self._interior = None if self._boundary and is_boundary.all() else rows(~is_boundary)
 
-        requests = _requests(queue, a, is_boundary, threshold)
+        requests = _requests(queue, a, is_boundary, threshold, spent)
         order, counts = by_rank(b_owners[requests["row"]], ranks.size)
         blocks, counts = _requested_blocks(queue, b, *ranks.swap(requests[order], counts))
         norms = queue.download(b.norms(queue)) if threshold > 0 else None
@@ -91,11 +94,9 @@ class _Rows:
     """Some rows of A, and of the result's pattern if that is given."""
 
     def __init__(
-        self, a: Pattern, threshold: float, given: Pattern | None, triangle: Triangle | None,
-        chosen: NDArray[np.bool_],
-    ) -> None:  # fmt: skip
-        self._product = partial(Product, threshold=threshold, triangle=triangle)
-        self._given = given
+        self, a: Pattern, given: Pattern | None, chosen: NDArray[np.bool_], **options: Any
+    ) -> None:
+        self._product, self._given = partial(Product, **options), given
         self._part: Pattern | None = None
         self._planned: Product | None = None
         if not chosen.all():
@@ -132,7 +133,9 @@ def _restricted(pattern: Pattern, chosen: NDArray[np.bool_]) -> Pattern:
     return Pattern.from_host(pattern.device, pattern.rows, pattern.columns, *blocks)
 
 
-def _requests(queue: Queue, a: Values, chosen: NDArray[np.bool_], threshold: float) -> NDArray[Any]:
+def _requests(
+    queue: Queue, a: Values, chosen: NDArray[np.bool_], threshold: float, spent: float
+) -> NDArray[Any]:
     """Return the rows of B that some of A's touch; with a filter, each one's least useful norm."""
     pattern, block_rows = a.pattern, a.pattern.host_block_rows
     blocks = chosen[block_rows]
@@ -141,7 +144,7 @@ def _requests(queue: Queue, a: Values, chosen: NDArray[np.bool_], threshold: flo
     requests["row"] = rows
     if threshold > 0 and len(rows):
         # The rule of `each_pair` in templates/spgemm/factors.j2, with room for rounding.
-        least = threshold / np.diff(pattern.host_indptr)[block_rows[blocks]] * (1 - 1e-9)
+        least = spent / np.diff(pattern.host_indptr)[block_rows[blocks]] * (1 - 1e-9)
         floors = np.full(len(pattern.columns), np.inf)
         with np.errstate(all="ignore"):
             np.minimum.at(floors, columns, least / queue.download(a.norms(queue))[blocks])

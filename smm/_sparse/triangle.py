@@ -10,7 +10,7 @@ from smm._core.integers import ceil_div
 from smm._devices.device import Device, Queue
 from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._sparse.axis import check_block_count
-from smm._sparse.ordering import Order, inherit_orders
+from smm._sparse.ordering import COLUMNS, ROWS, Order, inherit_orders, pass_order
 from smm._sparse.pattern import Pattern
 from smm._sparse.symbolic import pattern_of_keys
 from smm._sparse.values import Values
@@ -23,7 +23,8 @@ class Triangle:
     """The blocks whose row does not come after their column, in some order or else by number."""
 
     def __init__(self, device: Device, order: Order | None = None) -> None:
-        self.ranks = None if order is None else device.upload(np.argsort(order).astype(np.int32))
+        self.order = order
+        self.ranks = None if order is None else device.upload(_inverse(order))
         """Each block row's place in the order. See templates/sparse/triangle/ranks.j2."""
         self._wholes: WeakKeyDictionary[Pattern, Pattern] = WeakKeyDictionary()
 
@@ -74,7 +75,14 @@ class Triangle:
         else:
             chosen = pattern_of_keys(queue, *axes, keys, ascending_order(queue, keys, side**2))
         inherit_orders(chosen, pattern, pattern)
+        pass_order(chosen, ROWS, chosen, COLUMNS)
         return chosen
+
+
+def _inverse(order: Order) -> Order:
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order))
+    return ranks
 
 
 def mirror_kernel(dtype: np.dtype[Any]) -> TeamKernel:

@@ -27,6 +27,7 @@ class Packing(NamedTuple):
     elements: int
     per_row: float = 0
     """The panels in one row of them, on average."""
+    count: int = 0
 
 
 class Outcome(NamedTuple):
@@ -34,6 +35,13 @@ class Outcome(NamedTuple):
 
     result: Pattern
     cta_tiles: int
+
+
+class Unskipped(NamedTuple):
+    """What a filter leaves to either method."""
+
+    pairs: int
+    k_tiles: int
 
 
 def outgrows_cache(factors: Factors, itemsize: int) -> bool:
@@ -114,7 +122,7 @@ def tiles_pay(
     factors: Factors, given: Pattern | None, config: TileConfig, left: Packing, right: Packing,
     outcome: Outcome | None = None,
 ) -> bool:  # fmt: skip
-    a, b, fitted = factors.a, factors.b, config.target.fitted
+    fitted = config.target.fitted
     terms, waste = _share(factors, given) * _terms(factors), 1.0
     if outcome:
         # Each CTA tile looks up all the panels in its row of A, however few B has too.
@@ -123,12 +131,34 @@ def tiles_pay(
             return False
         if given is not None:  # A CTA tile is summed whole, however little of it is wanted.
             waste = max(outcome.cta_tiles / full_tiles, 1)
-    engine = config.mma.engine
-    limits = zip((a.rows, b.columns), largest_warp_tile(engine), strict=True)
-    blockwise = sum(math.ceil(axis.mean_size / most) / axis.mean_size for axis, most in limits)
+    tiled = waste * _tiled_cost(factors, config, left, right)
+    packing = fitted.packing_cost * (left.elements + right.elements) / terms
+    return tiled + packing < _blockwise_cost(factors, config)
+
+
+def filtered_tiles_pay(
+    factors: Factors, config: TileConfig, left: Packing, right: Packing, work: Unskipped
+) -> bool:
+    """Tell whether tiles skip enough. Blocks do much better if large and small ones are mixed."""
+    fitted, depth = config.target.fitted, factors.a.columns.mean_size
+    all_k_tiles = left.count * right.per_row * math.ceil(depth / config.k_tile)
+    tiled = work.k_tiles / all_k_tiles * _tiled_cost(factors, config, left, right)
+    blockwise = work.pairs / factors.rough_products * _blockwise_cost(factors, config)
+    listing = fitted.listing_cost * factors.rough_products / _terms(factors)
+    return tiled < fitted.filtered_margin * (blockwise + listing)
+
+
+def _tiled_cost(factors: Factors, config: TileConfig, left: Packing, right: Packing) -> float:
+    a, b = factors.a, factors.b
     fetched = left.elements / a.elements / right.reach + right.elements / b.elements / left.reach
-    fetched *= waste * (1 + fitted.k_tile_cost / engine.value_bytes / a.columns.mean_size)
-    return fetched + fitted.packing_cost * (left.elements + right.elements) / terms < blockwise
+    handling = config.target.fitted.k_tile_cost / config.mma.engine.value_bytes
+    return fetched * (1 + handling / a.columns.mean_size)
+
+
+def _blockwise_cost(factors: Factors, config: TileConfig) -> float:
+    axes = factors.a.rows, factors.b.columns
+    limits = zip(axes, largest_warp_tile(config.mma.engine), strict=True)
+    return sum(math.ceil(axis.mean_size / most) / axis.mean_size for axis, most in limits)
 
 
 def _terms(factors: Factors) -> float:

@@ -42,6 +42,8 @@ class Factors(NamedTuple):
     b_norms: Array | None = None
     threshold: float = 0.0
     """The products that are skipped for one block of the result add up to less than this."""
+    spent: float = 0.0
+    """Of the threshold, on blocks that were left out of B, by the rule for one pair."""
     triangle: Triangle | None = None
     """If there is one, only its blocks of the result are found."""
 

@@ -80,9 +80,9 @@ def _tiled(
         for step in ("survey_panels", "find_sources", *["weigh_panels"] * is_filtered):
             yield team_kernel(f"spgemm/tiled/{step}", side=side)
         yield team_kernel("spgemm/tiled/pack_panels", dtype, side=side, op=op, k_tile=config.k_tile)
-    if finds_pattern and not is_filtered:
+    if finds_pattern:
         yield team_kernel(
-            "spgemm/mark_products", filtered=False, halved=False, k_tile=config.k_tile
+            "spgemm/mark_products", filtered=is_filtered, halved=False, k_tile=config.k_tile
         )
     for step in ("count_k_tiles", "list_k_tiles"):
         yield team_kernel(f"spgemm/tiled/{step}", filtered=is_filtered, k_tile=config.k_tile)

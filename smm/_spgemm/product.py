@@ -10,7 +10,7 @@ from smm._core.limits import MAX_INDEX
 from smm._core.log import logger
 from smm._devices.device import Queue
 from smm._sparse.counting import Tally
-from smm._sparse.ordering import inherit_orders, product_orders
+from smm._sparse.ordering import ROWS, inherit_orders, locality_order
 from smm._sparse.pattern import Pattern
 from smm._sparse.symbolic import Search
 from smm._sparse.triangle import Triangle
@@ -31,7 +31,7 @@ from smm._spgemm.rowwise import RowwiseProduct
 from smm._spgemm.sorted import SortedProduct
 from smm._spgemm.tiled.axis import search_tiles
 from smm._spgemm.tiled.kernel import TileConfig, tile_config
-from smm._spgemm.tiled.product import Packer, TiledProduct, search_grid
+from smm._spgemm.tiled.product import Packer, TiledProduct, panels_of, search_grid
 from smm._spgemm.tiled.survey import survey
 
 
@@ -61,12 +61,14 @@ class Product:
         *,
         ops: Ops = NO_OPS,
         triangle: Triangle | None = None,
+        spent: float = 0.0,
         keep: bool = False,
         at_once: bool = False,
     ) -> None:
         _check_can_wait(queue)
         self.patterns, self.ops, self.given = (a.pattern, b.pattern), ops, pattern
         self.triangle, factors = triangle, factors_of(queue, a, b, ops, triangle)
+        factors = factors._replace(spent=spent) if spent else factors
         self.method = method = _method(queue, factors, a, b, threshold, pattern, keep, at_once)
         logger.debug(
             "%s product on %s: %d blocks times %d give %d", method.name, queue.device.name,
@@ -105,7 +107,7 @@ def triangle_for(
     by_number = Triangle(queue.device)
     factors = factors_of(queue, a, b, ops, by_number)
     if factors.a and factors.b and _likely_tiles(factors, a.dtype, given, keep):
-        return Triangle(queue.device, product_orders(factors.a, factors.b)[0])
+        return Triangle(queue.device, locality_order(factors.a, ROWS))
     return by_number
 
 
@@ -193,13 +195,13 @@ def _in_tiles(
     while the host starts the small kernels.
     """
     given = None if isinstance(outline, Search) else outline
-    tiling = _, left, right = survey(tally, factors.a, factors.b, config)
+    tiling = _, left, right = survey(tally, factors, config)
     pays = partial(cost.tiles_pay, factors, given, config, left.packing, right.packing)
     if max(left.lines, right.lines) > MAX_INDEX or not pays():
         return None
-    is_whole = given is None and not (factors.is_filtered or factors.is_halved)
-    tiles = search_grid(tally, tiling) if is_whole else None  # It need not wait for the blocks.
-    queue = tally.queue
+    queue, is_whole = tally.queue, given is None and not factors.is_halved
+    panels = panels_of(queue, factors, tiling)
+    tiles = search_grid(tally, panels, tiling) if is_whole else None  # It needs no blocks.
     packer = ready and Packer(queue, factors, tiling, *ready, queue.scratch_zeros(2, np.uint32))
     result = _finished(outline)
     if packer:
@@ -209,4 +211,9 @@ def _in_tiles(
     if not (result and pays(cost.Outcome(result, len(grid)))):
         return None
     k_tiles = tiles.weight if is_whole else None
-    return TiledProduct(tally, factors, result, tiling, grid, k_tiles, keep, packer)
+    method = TiledProduct(tally, factors, panels, result, tiling, grid, k_tiles, keep, packer)
+    if factors.is_filtered and isinstance(outline, Search):
+        left_over = cost.Unskipped(outline.weight, method.rough_k_tiles)
+        if not cost.filtered_tiles_pay(factors, config, left.packing, right.packing, left_over):
+            return None
+    return method

@@ -43,9 +43,14 @@ class TiledAxis:
 def search_tiles(
     tally: Tally, pattern: Pattern, rows: TiledAxis | None, columns: TiledAxis | None
 ) -> Search:
-    """Start to find the CTA tiles that some blocks reach into. An axis of None keeps its blocks."""
+    """Start to find the CTA tiles that some blocks reach into. An axis of None keeps its blocks.
+
+    If both are tiled, its elements count the blocks of a full pattern that reach into them.
+    """
     arguments = {"pattern": pattern, "rows": rows, "columns": columns}
     marker = Marker(team_kernel("spgemm/tiled/mark_tiles"), arguments, len(pattern))
+    if rows and columns:
+        return Search(tally, rows.spans, columns.spans, marker)
     down = rows.cta_tiles if rows else pattern.rows
     across = columns.cta_tiles if columns else pattern.columns
     return Search(tally, down, across, marker)

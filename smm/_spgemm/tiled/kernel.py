@@ -50,9 +50,13 @@ class TileConfig:
     shared_bytes: int
 
 
+def has_tiles(target: Target) -> bool:
+    """Tell whether one warp can do all the copying, and padding in double is cheap."""
+    return target.has_tma and target.has_fast_float64
+
+
 def tile_config(target: Target, dtype: np.dtype[Any], inner: Axis) -> TileConfig | None:
-    """Return None unless one warp can do all the copying, and padding in double is cheap."""
-    if not (target.has_tma and target.has_fast_float64):
+    if not has_tiles(target):
         return None
     is_shallow = inner.mean_size <= target.fitted.deepest_shallow
     skips_steps = any(-size % K_GROUP >= K_GROUP / 2 for size in inner.distinct)

@@ -57,14 +57,16 @@ class Panels:
             reach=factor.elements / self.grid.elements,
             elements=self.lines * self._side.fragment,
             per_row=len(self.grid) / self.grid.filled_rows,
+            count=len(self.grid),
         )
 
     def weights(self, queue: Queue, factor: Pattern, norms: Array | None) -> Array | None:
-        """Return a number for each panel. Two whose product is below the threshold are skipped."""
+        """Return a number for each panel. Those of two bound what they add to any block."""
         if norms is None:
             return None
-        weights = queue.empty(len(self.grid), np.float64)
-        self._run(queue, "weigh_panels", factor, len(self.grid.rows), norms=norms, weights=weights)
+        weights = queue.empty(count := len(self.grid), np.float64)
+        items = ceil_div(count, queue.device.target.warp)
+        self._run(queue, "weigh_panels", factor, items, count=count, norms=norms, weights=weights)
         return weights
 
     def find_sources(self, queue: Queue, factor: Pattern) -> None:

@@ -55,13 +55,25 @@ class Packer:
         return self._b
 
 
-def search_grid(tally: Tally, tiling: Tiling) -> Search:
+def panels_of(queue: Queue, factors: Factors, tiling: Tiling) -> Factors:
+    """Return the factors with panels for their blocks, and with a filter, weights for norms."""
+    _, a, b = tiling
+    return Factors(
+        a.grid,
+        b.grid,
+        a_norms=a.weights(queue, factors.a, factors.a_norms),
+        b_norms=b.weights(queue, factors.b, factors.b_norms),
+        threshold=factors.threshold - factors.spent,
+    )
+
+
+def search_grid(tally: Tally, panels: Factors, tiling: Tiling) -> Search:
     """Start to find the CTA tiles of a whole product, as the product of its factors' panels.
 
-    Its weight counts the k-tiles, and its elements the blocks that reach into the tiles.
+    Its weight bounds the k-tiles, and its elements count the blocks that reach into the tiles.
+    A filter skips two panels only if it skips all their blocks, so no tile of the result is missed.
     """
     config, a, b = tiling
-    panels = Factors(a.grid, b.grid)
     return search_product(tally, panels, (a.axis.spans, b.axis.spans), k_tile=config.k_tile)
 
 
@@ -75,8 +87,8 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
     name = "tiled"
 
     def __init__(
-        self, tally: Tally, factors: Factors, result: Pattern, tiling: Tiling, grid: Pattern,
-        k_tiles: int | None, keep: bool, packer: Packer | None,
+        self, tally: Tally, factors: Factors, panels: Factors, result: Pattern, tiling: Tiling,
+        grid: Pattern, k_tiles: int | None, keep: bool, packer: Packer | None,
     ) -> None:  # fmt: skip
         (config, a, b), queue = tiling, tally.queue
         self.result, self._factors, self._tiling, self._packer = result, factors, tiling, packer
@@ -85,13 +97,10 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         """A call's counter and flag, which it clears for the next while the device is busy."""
         a.find_sources(queue, factors.a)
         b.find_sources(queue, factors.b)
-        self._matching: dict[str, Any] = {
-            "a": a,
-            "b": b,
-            "a_weights": a.weights(queue, factors.a, factors.a_norms),
-            "b_weights": b.weights(queue, factors.b, factors.b_norms),
-            "threshold": factors.threshold,
-        }
+        self._matching = {"a": a, "b": b, "a_weights": panels.a_norms, "b_weights": panels.b_norms}
+        self._cuts = queue.empty(len(grid), np.float64) if panels.is_filtered else None
+        """For each CTA tile: it skips the panels whose weights have a smaller product."""
+        diagonal = len(result.rows) if self._cuts and result.rows.matches(result.columns) else 0
 
         row_bytes = a.packing.elements * config.mma.engine.value_bytes // grid.filled_rows
         self._tiles = queue.empty(len(grid), np.int64)
@@ -99,13 +108,13 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         self._run(
             queue, "count_k_tiles", len(grid), grid=grid, rows=len(grid.rows), tiles=self._tiles,
             group=min(group_rows(queue.device, row_bytes), config.target.warp), counts=counts,
+            threshold=panels.threshold, diagonal=diagonal, cuts=self._cuts,
         )  # fmt: skip
         self._starts, summary = queue.empty(2 * len(grid) + 1, np.int64), tally.take(3)
         add_up(queue, counts, self._starts, summary)
-        if k_tiles is None:
-            length = tally.read(summary)[2]
-        else:
-            length = k_tiles + (grid.elements + len(grid)) // 2
+        map_entries = (grid.elements + len(grid)) // 2
+        length = tally.read(summary)[2] if k_tiles is None else k_tiles + map_entries
+        self.rough_k_tiles = max(length - map_entries, 0)
         super().__init__(queue, len(grid), self._starts, length, BATCH_ENTRIES, KEPT_ENTRIES * keep)
 
     def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
@@ -154,13 +163,14 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
             "lists": queue.empty((length, _ENTRY_WORDS), np.int64),
         }
         starts = self._starts.view(2 * first, 2 * count + 1)
-        self._run(queue, "list_k_tiles", count, c=self.result, list_starts=starts, **batch)
+        given = {"list_starts": starts, "cuts": self._cuts and self._cuts.view(first, count)}
+        self._run(queue, "list_k_tiles", count, c=self.result, **given, **batch)
         return batch
 
     def _run(self, queue: Queue, template: str, count: int, **given: Any) -> None:
         kernel = team_kernel(
             f"spgemm/tiled/{template}",
-            filtered=self._matching["threshold"] > 0,
+            filtered=self._cuts is not None,
             k_tile=self._tiling.config.k_tile,
         )
         parallel_for(queue, kernel, count, count, **self._matching, **given)

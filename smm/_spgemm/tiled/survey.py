@@ -6,8 +6,9 @@ from weakref import WeakKeyDictionary
 from smm._devices.device import Device
 from smm._sparse.axis import Axis
 from smm._sparse.counting import Tally
-from smm._sparse.ordering import Order, product_orders
+from smm._sparse.ordering import COLUMNS, Order, has_order, locality_order, product_orders
 from smm._sparse.pattern import Pattern
+from smm._spgemm.factors import Factors
 from smm._spgemm.tiled.axis import TiledAxis, search_tiles
 from smm._spgemm.tiled.kernel import Side, TileConfig
 from smm._spgemm.tiled.panels import Panels
@@ -16,26 +17,41 @@ from smm._spgemm.tiled.product import Tiling
 _KEPT_TILED_AXES = 4
 
 _tiled_axes: WeakKeyDictionary[Axis, deque[TiledAxis]] = WeakKeyDictionary()
-_panels: WeakKeyDictionary[Pattern, dict[Side, Panels]] = WeakKeyDictionary()
+_panels: WeakKeyDictionary[Pattern, dict[tuple[Side, bool], Panels]] = WeakKeyDictionary()
+"""By side, and whether they are in the pattern's own order, or in the last that it borrowed."""
 
 
-def survey(tally: Tally, a: Pattern, b: Pattern, config: TileConfig) -> Tiling:
-    """New factors share two waits: one for their panels, and one for the lines of those."""
-    known_a, known_b = _panels.setdefault(a, {}), _panels.setdefault(b, {})
-    if config.a not in known_a or config.b not in known_b:
-        row_order, column_order = product_orders(a, b)
-        begun = []
-        if config.a not in known_a:
-            axis = _tiled(a.device, a.rows, row_order, config.a.length)
-            begun.append((a, config.a, axis, search_tiles(tally, a, axis, None)))
-        if config.b not in known_b:
-            axis = _tiled(b.device, b.columns, column_order, config.b.length)
-            begun.append((b, config.b, axis, search_tiles(tally, b, None, axis)))
-        new = [Panels(tally, x, side, axis, search.finish()) for x, side, axis, search in begun]
-        for (factor, side, *_), panels in zip(begun, new, strict=True):
+def survey(tally: Tally, factors: Factors, config: TileConfig) -> Tiling:
+    """New factors share two waits: one for their panels, and one for the lines of those.
+
+    A triangle leaves out half of the CTA tiles only if the columns too are in its order.
+    """
+    a, b, triangle = factors.a, factors.b, factors.triangle
+    shared = triangle.order if triangle else None
+    row_order, column_order = product_orders(a, b) if shared is None else (shared, shared)
+    is_own = has_order(b, COLUMNS) and locality_order(b, COLUMNS) is column_order
+    keys = (config.a, True), (config.b, is_own)
+    left, right = (_panels.setdefault(x, {}).get(key) for x, key in zip((a, b), keys, strict=True))
+    if right and right.axis.host_order is not column_order:
+        right = None
+    if left and right:
+        return Tiling(config, left, right)
+
+    if not left:
+        rows = _tiled(a.device, a.rows, row_order, config.a.length)
+        of_a = search_tiles(tally, a, rows, None)
+    if not right:
+        columns = _tiled(b.device, b.columns, column_order, config.b.length)
+        of_b = search_tiles(tally, b, None, columns)
+    both = (
+        left or Panels(tally, a, config.a, rows, of_a.finish()),
+        right or Panels(tally, b, config.b, columns, of_b.finish()),
+    )
+    for factor, key, known, panels in zip((a, b), keys, (left, right), both, strict=True):
+        if not known:
             panels.measure(tally, factor)
-            _panels[factor][side] = panels
-    return Tiling(config, known_a[config.a], known_b[config.b])
+            _panels[factor][key] = panels
+    return Tiling(config, *both)
 
 
 def _tiled(device: Device, axis: Axis, order: Order, length: int) -> TiledAxis:
