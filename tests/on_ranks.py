@@ -271,6 +271,15 @@ def test_a_product_in_tiles(monkeypatch):
     assert norms_of(dense_of(smm.matmul(A, B, eps=0.01)) - a @ b, sizes, sizes).max() <= 0.02
     assert len(calls) == 3 * min(COMM.size, 2)  # The interior rows, and the boundary rows.
 
+    # Blocks that stay behind, and those that tiles skip, share one allowance.
+    sizes, owners = [1] * 46, np.r_[0, [LAST] * 45]
+    for small in 0.021, 0.0105:
+        a, b = np.outer(np.eye(46)[0], np.ones(46)), np.zeros((46, 47))
+        b[:, 0] = [9, *[small] * 30, *[0.06] * 15]
+        A = placed(a, sizes, owners)
+        B = DistributedMatrix.scatter(whole(b, sizes, [47]), owners=owners, device=DEVICE)
+        assert abs(dense_of(smm.matmul(A, B, eps=1)) - a @ b).max() < 1
+
 
 def test_rows_are_shared_by_locality_and_by_work():
     sizes = np.array([2] * 150 + [4] * 50)
