@@ -215,6 +215,20 @@ def test_any_filtered_product_keeps_its_bound(gpu, in_tiles, rows, columns, seed
     assert (norms_of(found - a @ b, rows, columns) <= limits).all()
 
 
+def test_a_filter_skips_the_same_in_any_batches_and_without_a_table(gpu, in_tiles, monkeypatch):
+    def product():
+        inner = [1, 2] * 75 + [40]  # More panels than a team takes at once.
+        A, a = matrix(gpu, ROWS, inner, density=0.4, decades=6)
+        B, b = matrix(gpu, inner, COLUMNS, density=0.5, seed=1, decades=6)
+        return smm.matmul(A, B, eps=0.1).to_dense() - a @ b
+
+    errors = product()
+    assert 1e-4 < norms_of(errors, ROWS, COLUMNS).max() <= 0.2
+    monkeypatch.setattr(tiled, "BATCH_ENTRIES", 300)
+    monkeypatch.setattr("smm._spgemm.tiled.panels.MOST_STRETCHES_A_PANEL", 0)
+    np.testing.assert_array_equal(product(), errors)
+
+
 def test_a_kept_pattern_gets_zeros_where_no_product_reaches(gpu, in_tiles):
     a = blocky(ROWS, INNER, density=0.3)
     a[sum(ROWS[:2]) :] = 0

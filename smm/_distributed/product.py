@@ -96,7 +96,8 @@ class _Rows:
     def __init__(
         self, a: Pattern, given: Pattern | None, chosen: NDArray[np.bool_], **options: Any
     ) -> None:
-        self._product, self._given = partial(Product, **options), given
+        self._product: Callable[..., Product] = partial(Product, **options)
+        self._given = given
         self._part: Pattern | None = None
         self._planned: Product | None = None
         if not chosen.all():

@@ -27,7 +27,7 @@ class Packing(NamedTuple):
     elements: int
     per_row: float = 0
     """The panels in one row of them, on average."""
-    count: int = 0
+    panels: int = 0
 
 
 class Outcome(NamedTuple):
@@ -141,7 +141,7 @@ def filtered_tiles_pay(
 ) -> bool:
     """Tell whether tiles skip enough. Blocks do much better if large and small ones are mixed."""
     fitted, depth = config.target.fitted, factors.a.columns.mean_size
-    all_k_tiles = left.count * right.per_row * math.ceil(depth / config.k_tile)
+    all_k_tiles = left.panels * right.per_row * math.ceil(depth / config.k_tile)
     tiled = work.k_tiles / all_k_tiles * _tiled_cost(factors, config, left, right)
     blockwise = work.pairs / factors.rough_products * _blockwise_cost(factors, config)
     listing = fitted.listing_cost * factors.rough_products / _terms(factors)

@@ -57,7 +57,7 @@ class Panels:
             reach=factor.elements / self.grid.elements,
             elements=self.lines * self._side.fragment,
             per_row=len(self.grid) / self.grid.filled_rows,
-            count=len(self.grid),
+            panels=len(self.grid),
         )
 
     def weights(self, queue: Queue, factor: Pattern, norms: Array | None) -> Array | None:

@@ -97,7 +97,8 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         """A call's counter and flag, which it clears for the next while the device is busy."""
         a.find_sources(queue, factors.a)
         b.find_sources(queue, factors.b)
-        self._matching = {"a": a, "b": b, "a_weights": panels.a_norms, "b_weights": panels.b_norms}
+        weights = {"a_weights": panels.a_norms, "b_weights": panels.b_norms}
+        self._matching: dict[str, Any] = {"a": a, "b": b, **weights}
         self._cuts = queue.empty(len(grid), np.float64) if panels.is_filtered else None
         """For each CTA tile: it skips the panels whose weights have a smaller product."""
         diagonal = len(result.rows) if self._cuts and result.rows.matches(result.columns) else 0
