@@ -102,12 +102,13 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[torch.Tensor, int]:
+        count = max(info.batch_size, 1)  # A member of zeros keeps an empty batch in the graph.
         xs, ys = (
-            [tensor] * info.batch_size if axis is None else tensor.unbind(axis)
+            [tensor] * count if axis is None else tensor.unbind(axis) or [tensor.sum(axis)]
             for tensor, axis in zip(arguments[:2], axes, strict=False)
         )
         products = [_Product.apply(x, y, *arguments[2:]) for x, y in zip(xs, ys, strict=True)]
-        return torch.stack(products), 0
+        return torch.stack(products)[: info.batch_size], 0
 
 
 # PyTorch asks for this at every call.

@@ -63,6 +63,14 @@ def test_the_transforms_of_torch_func(cpu):
     torch.testing.assert_close(torch.vmap(function, in_dims=1)(batch), expected)
 
 
+def test_vmap_takes_an_empty_batch(cpu):
+    case = of_stack(cpu, "float64")
+    a, b = leaves(case)
+    c = torch.vmap(lambda x: smm.torch.apply(case.plan, x, b))(a.new_empty((0, *a.shape)))
+    assert c.shape == (0, *smm.torch.apply(case.plan, a, b).shape)
+    assert not torch.autograd.grad(c.sum(), b)[0].any()
+
+
 def test_forward_mode_within_forward_mode(cpu):
     case = of_stack(cpu, "float64")
     a, b = leaves(case)
