@@ -19,6 +19,7 @@ _FILES = (
     *("include/smm_matrices.h", "include/smm_matrices.f90"),
     *("src/python.h", "src/python.c", "src/functions.c"),
     *("examples/example.c", "examples/example.F90"),
+    *("include/smm_matrices_dbcsr.F90", "examples/example_dbcsr.F90"),
 )
 _COLUMNS = 110
 
