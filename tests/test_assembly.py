@@ -79,6 +79,21 @@ def test_a_block_that_repeats_very_often_is_summed_in_a_tree(emulated):
     assert (A.device, A.block(0, 0)) == ("cuda:0", count)
 
 
+@pytest.mark.parametrize(
+    ("lines", "count"), [(1, 1), (1, 32), (1, 33), (3, 150), (3, 400), (2000, 300), (70_000, 300)]
+)
+def test_a_long_list_is_sorted_on_the_device_to_the_same_bits(backend, monkeypatch, lines, count):
+    rng = np.random.default_rng(0)
+    sizes, (rows, cols) = rng.integers(1, 4, lines), rng.integers(lines, size=(2, count))
+    given = sizes, sizes, rows, cols, rng.normal(size=sizes[rows] @ sizes[cols])
+    expected = BlockMatrix.from_coo(*given, device="cpu").to_blocks()
+    monkeypatch.setattr(gathering, "_LEAST_SORTED_ON_GPU", 1)
+    most_terms = np.unique(rows * lines + cols, return_counts=True)[1].max()
+    if most_terms <= gathering._MOST_TERMS and not backend.is_host:
+        monkeypatch.delattr(gathering, "_on_host")
+    np.testing.assert_equal(BlockMatrix.from_coo(*given, device=backend.name).to_blocks(), expected)
+
+
 @pytest.mark.parametrize("largest", [5, 2**53, 2**62])
 def test_keys_of_any_size_are_sorted_stably(largest):
     keys = largest - np.random.default_rng(0).integers(5, size=1000)
@@ -105,6 +120,20 @@ def test_any_submatrix(backend, heights, widths, dtype, density, seed, draws):
         assert new.tolist() == [sizes[i] for i in numbers]
     np.testing.assert_array_equal(found.to_dense(), a[np.ix_(*lines)], strict=True)
     np.testing.assert_array_equal(mask_of(found), mask_of(A)[np.ix_(*lines)])
+
+
+def test_a_submatrix_of_many_columns_may_permute_and_repeat_them(backend):
+    rng, ones = np.random.default_rng(0), np.ones(3000, int)
+    A, a = matrix(backend, ones[:4], ones, density=0.3)
+    rows, cols = [3, 0, 3], rng.integers(3000, size=5000)
+    np.testing.assert_array_equal(A.submatrix(rows, cols).to_dense(), a[np.ix_(rows, cols)])
+
+
+def test_a_submatrix_is_refused_only_if_it_really_has_too_many_blocks():
+    repeats = np.zeros(47_000, int)
+    with pytest.raises(ValueError, match="at least 2,209,000,000 blocks"):
+        eye(1, 1).submatrix(repeats, repeats)
+    assert eye(1, 1).submatrix(repeats, repeats + 1).nblocks == 0
 
 
 @pytest.mark.parametrize("density", [0, 0.5])

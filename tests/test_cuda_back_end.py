@@ -177,7 +177,9 @@ def test_reading_a_matrix_waits_for_the_stream_that_made_it(driver, gpu, read):
     assert found == pytest.approx((a @ a)[0, 0])
 
 
-def test_assembly_and_conversions_keep_the_order_of_streams(driver, gpu):
+@pytest.mark.parametrize("least_sorted", [1, 100])
+def test_assembly_and_conversions_keep_the_order_of_streams(driver, gpu, monkeypatch, least_sorted):
+    monkeypatch.setattr("smm._sparse.gathering._LEAST_SORTED_ON_GPU", least_sorted)
     first, second = driver.new_stream(), driver.new_stream()
     A = BlockMatrix.from_coo([2], [2], [0, 0], [0, 0], late_copy(gpu, np.arange(8.0), first))
     B = A.with_blocks([0], [0], late_copy(gpu, np.ones(4), second), add=True).reblock([1, 1])

@@ -144,6 +144,8 @@ def test_each_of_nvidias_compilers_takes_stacks_and_products(which):
     options = {"is_filtered": True, "finds_pattern": True}
     sources = [*map(render_kernel, sample_kernels(SM_90))][::4]
     sources += [*helper_sources(SM_90), team_kernel("sparse/order_rows", words=8)(SM_90)]
+    for template in "mark_chosen", "find_terms", "submatrix":
+        sources.append(team_kernel(f"sparse/{template}", A.dtype)(SM_90))
     sources += sorting_sources(SM_90, look_at(np.zeros((1, 3), np.int64)), cuts=True)
     sources += (batch_kernel(SM_90, A.dtype, x, "Nt", 2)[1] for x in (TRIPLET, Triplet(40, 40, 9)))
     for method in ("blockwise", "sorted", tile_config(SM_90, A.dtype, A.pattern.columns)):

@@ -17,8 +17,8 @@ from smm._matrix.block_array import as_scalar, operation
 from smm._matrix.dense import LEFT, times_dense, times_vector
 from smm._matrix.operators import Matrix, checked_factors
 from smm._sparse import flat, reductions
-from smm._sparse.gathering import submatrix
 from smm._sparse.reblocking import reblocked
+from smm._sparse.submatrices import submatrix
 from smm._sparse.transposition import transposed
 from smm._sparse.values import Values
 from smm._spgemm.product import multiply

@@ -9,12 +9,12 @@ from smm._core.arrays import Array
 from smm._core.integers import ceil_div, starts_of
 from smm._core.limits import MAX_INDEX
 from smm._devices.device import Queue
-from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
+from smm._devices.parallel import parallel_for, team_kernel
 from smm._sparse import flat
 from smm._sparse.axis import Axis, check_block_count
 from smm._sparse.counting import Tally
 from smm._sparse.pattern import Pattern
-from smm._sparse.symbolic import Marker, Search
+from smm._sparse.symbolic import Marker, Search, compile_beside_marking
 from smm._sparse.values import Values
 
 
@@ -26,7 +26,7 @@ def reblocked(queue: Queue, values: Values, rows: Axis, columns: Axis) -> Values
     tops, new_tops = old.rows.host_starts, rows.host_starts
     firsts = old.host_indptr[np.searchsorted(tops, new_tops[:-1], "right") - 1]
     ends = old.host_indptr[np.searchsorted(tops, new_tops[1:])]
-    _foresee(queue, team_kernel("sparse/reblock", values.dtype))
+    compile_beside_marking(queue, team_kernel("sparse/reblock", values.dtype))
     pattern = _overlapping(queue, rows, columns, firsts, ends, old.indices, old.columns.starts)
     result = Values.empty(queue, pattern, values.dtype)
     sizes: dict[str, Any] = {"down": len(old.rows), "across": len(old.columns)}
@@ -41,7 +41,7 @@ def from_csr(
     """Return the blocks in which a checked matrix on the host stores something, none twice."""
     upload, bounds, count = queue.device.upload, indptr[rows.host_starts], len(data)
     kernel = team_kernel("sparse/from_csr", data.dtype, wide=indices.dtype == np.int64)
-    _foresee(queue, kernel)
+    compile_beside_marking(queue, kernel)
     stored = upload(indices)
     pattern = _overlapping(queue, rows, columns, bounds[:-1], bounds[1:], stored, None)
     is_full = pattern.elements == count
@@ -64,12 +64,6 @@ def to_csr(queue: Queue, values: Values) -> tuple[NDArray[Any], NDArray[Any], ND
     widths = np.diff(starts_of(columns.host_sizes[pattern.host_indices])[pattern.host_indptr])
     indptr = starts_of(widths.astype(index).repeat(rows.host_sizes), index)
     return queue.download(data), queue.download(indices), indptr
-
-
-def _foresee(queue: Queue, kernel: TeamKernel) -> None:
-    """Compile the kernels that follow the marking side by side with it."""
-    later = team_kernel("sparse/add_up"), kernel
-    queue.device.compile_ahead(each(queue.device.target) for each in later)
 
 
 def _overlapping(

@@ -87,6 +87,12 @@ class Search:
         )  # fmt: skip
 
 
+def compile_beside_marking(queue: Queue, kernel: TeamKernel) -> None:
+    """Start to compile the rest of a `Search`, and a kernel that follows it."""
+    later = team_kernel("sparse/add_up"), kernel
+    queue.device.compile_ahead(each(queue.device.target) for each in later)
+
+
 def union_pattern(queue: Queue, a: Pattern, b: Pattern) -> Pattern:
     """Return the blocks that either has. If one of them has them all, it is that one."""
     if a is b:
@@ -165,6 +171,12 @@ def _selection(
 def selection_kernels() -> list[TeamKernel]:
     steps = ("choose", "count_rows", "write")
     return [team_kernel(f"sparse/selection/{step}", chunk=_CHUNK) for step in steps]
+
+
+def keys_kernels() -> list[TeamKernel]:
+    """Return those of `pattern_of_keys`."""
+    offering = team_kernel("sparse/selection/offer_keys", chunk=_CHUNK)
+    return [offering, team_kernel("sparse/add_up"), *selection_kernels()]
 
 
 def _new_pattern(
