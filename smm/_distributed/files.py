@@ -22,6 +22,7 @@ from smm._distributed.exchange import all_to_first, pattern_on, sent, to_owners
 from smm._distributed.partition import Partition
 from smm._distributed.spans import Spans, copy_spans
 from smm._matrix import conversions, files
+from smm._matrix.placement import check_elements
 from smm._sparse.axis import checked_indices, flat_integers
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
@@ -99,7 +100,7 @@ def _opened(arrays: files.Arrays, device: str) -> _OpenFile:
     block_rows = conversions.block_rows_of(indptr, len(rows), len(indices))
     in_order = conversions.sorted_once(block_rows, indices, columns)
     pattern = Pattern.from_host(cpu, rows, columns, *in_order)
-    conversions.check_elements("data", data, pattern.elements)
+    check_elements("data", data, pattern.elements)
     offsets = starts_of(rows.host_sizes[block_rows] * columns.host_sizes[indices])
     return _OpenFile(pattern, block_rows, indices, offsets, data)
 

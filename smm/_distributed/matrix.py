@@ -1,5 +1,6 @@
 """The public distributed matrix: a local matrix of the whole shape, and a partition."""
 
+import math
 import os
 from typing import Any, ClassVar, Self
 
@@ -20,7 +21,8 @@ from smm._matrix import assembly, conversions
 from smm._matrix.block_array import operation
 from smm._matrix.dense import LEFT, times_dense, times_vector
 from smm._matrix.matrix import BlockMatrix, hull
-from smm._matrix.operators import Matrix, length_of
+from smm._matrix.operators import Matrix
+from smm._matrix.placement import host_array
 from smm._matrix.scaling import scaled
 from smm._sparse.axis import Axis, checked_sizes
 from smm._sparse.values import Values
@@ -224,7 +226,7 @@ class DistributedMatrix(Collective, Matrix):
         """Return diag(rows) @ A @ diag(cols). Every rank passes the whole vectors."""
         values = scaled(self._values, rows, cols)
         factors = {
-            name: conversions.host_array(name, given, takes_integers=True)
+            name: host_array(name, given, takes_integers=True)
             for name, given in (("rows", rows), ("cols", cols))
             if given is not None
         }
@@ -267,7 +269,7 @@ class DistributedMatrix(Collective, Matrix):
     @operation
     def norm(self) -> float:
         """Return the Frobenius norm."""
-        return length_of(self._ranks.collect(self.local.norm()))
+        return _length_of(self._ranks.collect(self.local.norm()))
 
     @operation
     def max_abs(self) -> float:
@@ -356,3 +358,11 @@ def _checked(name: str, matrix: Any) -> BlockMatrix:
     if not isinstance(matrix, BlockMatrix):
         raise SmmTypeError(f"{name} has type {type(matrix).__name__}; pass a BlockMatrix")
     return matrix
+
+
+def _length_of(norms: ArrayLike) -> float:
+    """Return the root of the sum of squares, which may themselves overflow or vanish."""
+    largest = float(np.max(norms, initial=0))
+    if not 0 < largest < math.inf:
+        return largest
+    return largest * float(np.linalg.norm(np.divide(norms, largest)))

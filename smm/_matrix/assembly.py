@@ -13,6 +13,7 @@ from smm._core.libraries import is_device_array, look_at
 from smm._devices.device import Device
 from smm._devices.registry import device_for, on_host
 from smm._matrix import conversions
+from smm._matrix.placement import host_array, placed
 from smm._sparse import elementwise, flat
 from smm._sparse.axis import Axis, checked_indices
 from smm._sparse.values import Values
@@ -24,7 +25,7 @@ def from_coo(
     data, shapes = _flattened(blocks)
     if device is None and shapes is not None and len(shapes) and is_device_array(blocks[0]):
         device = device_for(None, look_at(blocks[0], "blocks[0]")).name
-    home, found = conversions.placed("blocks", data, device)
+    home, found = placed("blocks", data, device)
     axes = conversions.make_axes(home, row_sizes, col_sizes)
     return _assembled(home, *axes, rows, cols, data, found, shapes)
 
@@ -32,7 +33,7 @@ def from_coo(
 def changes_to(old: Values, rows: Any, cols: Any, blocks: Any) -> Values:
     """Return the blocks that a user gives for a matrix, in its dtype."""
     pattern, (data, shapes) = old.pattern, _flattened(blocks, takes_integers=True)
-    home, found = conversions.placed("blocks", data, pattern.device.name)
+    home, found = placed("blocks", data, pattern.device.name)
     if found.dtype.kind == "c" and old.dtype.kind != "c":
         raise SmmTypeError(
             f"blocks has dtype {found.dtype}, but the matrix has {old.dtype}; pass real blocks, "
@@ -87,7 +88,7 @@ def _flattened(blocks: Any, *, takes_integers: bool = False) -> tuple[Any, NDArr
         return _joined(blocks, takes_integers)
     if is_device_array(blocks):
         return blocks, None
-    data = conversions.host_array("blocks", blocks, takes_integers=takes_integers)
+    data = host_array("blocks", blocks, takes_integers=takes_integers)
     if data.ndim != 3:
         return data, None
     return data.ravel(), np.broadcast_to(data.shape[1:], (len(data), 2))
@@ -99,9 +100,7 @@ def _joined(blocks: Any, takes_integers: bool) -> tuple[NDArray[Any], NDArray[An
     for place, block in enumerate(arrays):
         if type(block) is not np.ndarray or block.dtype not in checked:
             name = f"blocks[{place}]"
-            block = arrays[place] = conversions.host_array(
-                name, block, takes_integers=takes_integers
-            )
+            block = arrays[place] = host_array(name, block, takes_integers=takes_integers)
             checked.add(block.dtype)
         if block.ndim != 2:
             raise SmmValueError(f"blocks[{place}] has shape {block.shape}; it must have two axes")

@@ -15,8 +15,8 @@ from smm._core.libraries import in_library_of, is_device_array, look_at, note_wr
 from smm._devices.device import Device
 from smm._devices.registry import device_for
 from smm._matrix.block_array import check_same
-from smm._matrix.conversions import host_array
 from smm._matrix.operators import Matrix
+from smm._matrix.placement import host_array
 from smm._sparse.values import Values
 from smm._spmm.product import Form, form_of, multiply_dense
 from smm._stacks.problem import check_op

@@ -16,6 +16,7 @@ from smm._matrix import assembly, conversions, files, scipy_formats
 from smm._matrix.block_array import as_scalar, operation
 from smm._matrix.dense import LEFT, times_dense, times_vector
 from smm._matrix.operators import Matrix, checked_factors
+from smm._matrix.placement import host_copy
 from smm._sparse import flat, reductions
 from smm._sparse.reblocking import reblocked
 from smm._sparse.submatrices import submatrix
@@ -171,7 +172,7 @@ class BlockMatrix(Matrix):
         if place == end or pattern.host_indices[place] != j:
             return np.zeros(shape, self.dtype)
         (offset,) = device.read(pattern.offsets.view(place, 1)).tolist()
-        return conversions.host_copy(device, self._values.data.view(offset, *shape))
+        return host_copy(device, self._values.data.view(offset, *shape))
 
     def to_dense(self) -> NDArray[Any]:
         """Return the whole matrix as a NumPy array."""

@@ -1,12 +1,11 @@
 """What both kinds of matrix share: their properties, their operators, and the checks of those."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from smm._core.arrays import Array, read_only
 from smm._core.checks import check_eps, check_switch
@@ -14,6 +13,7 @@ from smm._core.errors import SmmTypeError, host_memory
 from smm._devices.device import Device
 from smm._matrix import assembly, conversions
 from smm._matrix.block_array import BlockArray, check_same, operation
+from smm._matrix.placement import host_copy
 from smm._matrix.scaling import scaled
 from smm._sparse import elementwise, reductions
 from smm._sparse.pattern import Pattern
@@ -101,7 +101,7 @@ class Matrix(BlockArray):
     def block_norms(self) -> NDArray[np.float64]:
         """Return each stored block's Frobenius norm, in the order of `to_blocks`."""
         with self._queue() as queue:
-            return conversions.host_copy(queue.device, self._values.norms(queue))
+            return host_copy(queue.device, self._values.norms(queue))
 
     @host_memory()
     def to_blocks(self, out: Any = None) -> conversions.BlockCsr:
@@ -236,11 +236,3 @@ def aligned(A: M, B: M) -> tuple[M, M]:
     """Check two matrices likewise, and return them with their blocks side by side."""
     checked_alike(A, B)
     return A._beside(B)
-
-
-def length_of(norms: ArrayLike) -> float:
-    """Return the root of the sum of squares, which may themselves overflow or vanish."""
-    largest = float(np.max(norms, initial=0))
-    if not 0 < largest < math.inf:
-        return largest
-    return largest * float(np.linalg.norm(np.divide(norms, largest)))

@@ -8,7 +8,7 @@ from smm._core.arrays import Array, common_dtype
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._core.libraries import is_device_array, operand
 from smm._devices.device import Device
-from smm._matrix.conversions import host_array
+from smm._matrix.placement import host_array
 from smm._sparse import flat
 from smm._sparse.elementwise import weighted
 from smm._sparse.values import Values

@@ -13,6 +13,7 @@ from smm._core.checks import check_dtype, check_range
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._devices.registry import chosen_device
 from smm._matrix import conversions
+from smm._matrix.placement import host_array
 from smm._sparse.reblocking import from_csr, to_csr
 from smm._sparse.values import Values
 
@@ -92,7 +93,7 @@ def _compressed(matrix: Any) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     conversions.check_indptr("sparse.indptr", indptr, extents[1 - minor], count)
     lines = "block columns" if matrix.format == "bsr" else _LINES[minor]
     _check_indices("indices", matrix.indices[:count], extents[minor], lines)
-    return conversions.host_array("sparse", matrix.data[:count]), matrix.indices[:count], indptr
+    return host_array("sparse", matrix.data[:count]), matrix.indices[:count], indptr
 
 
 def _check_indices(name: str, indices: NDArray[Any], extent: int, lines: str) -> None:

@@ -22,13 +22,13 @@ from smm._spmm.gpu import GpuProduct
 from smm._spmm.rows import rows_of
 from smm._stacks.scaling import scale
 
-Product = Callable[[Queue, Array, Array, Array, complex, complex], None]
+DenseLaunch = Callable[[Queue, Array, Array, Array, complex, complex], None]
 """Starts y = alpha op(A) x + beta y, given A's data, x, y, alpha and beta."""
 
 _KEPT_PRODUCTS = 16
 _TILE_ELEMENTS, _TILE_SIDE = 512, 32
 
-_products: WeakKeyDictionary[Pattern, dict[Any, Product]] = WeakKeyDictionary()
+_products: WeakKeyDictionary[Pattern, dict[Any, DenseLaunch]] = WeakKeyDictionary()
 
 
 class Move(NamedTuple):
@@ -88,7 +88,7 @@ def multiply_dense(
         rearrange(queue, sums, y, (n, m) if after.transposes else (m, n), after, alpha, beta)
 
 
-def _product(queue: Queue, a: Values, op: str, n: int, address: int) -> Product:
+def _product(queue: Queue, a: Values, op: str, n: int, address: int) -> DenseLaunch:
     """Return the product for n columns at an address. It is made on first use."""
     dtype = a.data.dtype
     has_pairs = not (n % 2 or address % (2 * dtype.itemsize) or dtype.kind == "c")

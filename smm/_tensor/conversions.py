@@ -22,7 +22,7 @@ from smm._core.limits import (
 from smm._devices.device import Device
 from smm._devices.registry import on_host
 from smm._matrix import files
-from smm._matrix.conversions import check_elements, host_copy, kept, placed, queue_for
+from smm._matrix.placement import check_elements, host_copy, kept, placed, queue_for
 from smm._sparse.axis import Axis, flat_integers
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
