@@ -130,6 +130,21 @@ def test_a_real_matrix_times_a_complex_array_is_complex(backend):
     assert_close(x @ A, x @ a, 41)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "given"),
+    [
+        ("float32", "float64"), ("float32", "complex128"), ("float32", "int64"),
+        ("float32", "int8"), ("complex64", "float64"), ("float64", "complex64"),
+    ],
+)  # fmt: skip
+def test_matvec_promotes_as_numpy_does(backend, dtype, given):
+    A, a = matrix(backend, FEW, FEW, dtype)
+    x = (np.arange(41) / 7 * (1 + 2j if "complex" in given else 1)).astype(given)
+    for found, expected in (A.matvec(x), a @ x), (A.rmatvec(x), a.conj().T @ x):
+        assert found.dtype == expected.dtype
+        assert_close(found, expected, 41 * 6)
+
+
 @pytest.mark.parametrize("columns", [(), (5,)])
 @pytest.mark.parametrize(("alpha", "beta"), [(2, 0), (1, 1), (-1.5, 0.5), (0, 3), (0, 0), (2j, 1j)])
 def test_factors_and_out(backend, columns, alpha, beta):

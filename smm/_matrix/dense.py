@@ -17,6 +17,7 @@ from smm._devices.registry import device_for
 from smm._matrix.block_array import check_same
 from smm._matrix.operators import Matrix
 from smm._matrix.placement import host_array
+from smm._sparse import flat
 from smm._sparse.values import Values
 from smm._spmm.product import Form, form_of, multiply_dense
 from smm._stacks.problem import check_op
@@ -126,9 +127,12 @@ def _kind_of(a: Values, B: Any) -> tuple[Any, ...]:
 
 
 def times_vector(a: Values, x: Any, op: str, **options: Any) -> Any:
-    """Return op(A) @ x for SciPy's solvers, which may pass any dtype that A's can hold."""
-    if isinstance(x, np.ndarray) and x.dtype != a.dtype and np.can_cast(x.dtype, a.dtype):
-        x = x.astype(a.dtype)
+    """Return op(A) @ x for SciPy's solvers, whose vectors have dtypes of their own choice."""
+    if isinstance(x, np.ndarray) and x.dtype != a.dtype and np.can_cast(x.dtype, np.complex128):
+        x = x.astype(np.promote_types(x.dtype, a.dtype), copy=False)
+        if (wide := np.promote_types(x.real.dtype, a.dtype)) != a.dtype:
+            with a.pattern.device.matrix_queue() as queue:
+                a = Values(a.pattern, flat.combine(queue, a.data, dtype=wide))
     return times_dense(a, x, Roles(op_matrix=op, name="x"), **options)
 
 
