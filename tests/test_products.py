@@ -208,7 +208,7 @@ def wide(dtype="float64"):
         (lambda A: smm.plan_matmul(A, np.ones(3), pattern=A), ValueError, "leave pattern out"),
         (lambda A: smm.plan_matmul(A, A, op_a="T")(A.T, A), ValueError, "A has other blocks"),
         (
-            lambda A: smm.matmul(*[wide("float32")] * 2, op_a="T", alpha=1e-50),
+            lambda A: smm.matmul(wide("float32"), np.ones(3, "float32"), alpha=1e-50),
             ValueError,
             "below the range",
         ),
@@ -219,6 +219,16 @@ def test_a_wrong_call_names_its_cause(call, kind, message):
     with pytest.raises(kind, match=message) as caught:
         call(wide())
     assert isinstance(caught.value, smm.SmmError)
+
+
+@pytest.mark.parametrize(("dtype", "tiny"), [("float32", 1e-50), ("complex64", -1e-44j)])
+def test_factors_below_the_range_of_single_precision_keep_their_digits(backend, dtype, tiny):
+    F = BlockMatrix.identity([1], dtype=dtype, device=backend.name) * 1e19
+    plan, close = smm.plan_matmul(F, F), {"rel": 1e-6, "abs": 0}
+    for product in smm.matmul(F, F, alpha=tiny, eps=1e-13), plan(F, F, alpha=tiny):
+        assert product.trace() == pytest.approx(tiny * 1e38, **close)
+    both = smm.matmul(F, F, alpha=tiny, beta=tiny, out=F * 1e19)
+    assert both.trace() == pytest.approx(tiny * 2e38, **close)
 
 
 def test_a_sorted_plan_runs_behind_the_cuda_back_end(driver, monkeypatch):

@@ -14,7 +14,7 @@ from smm._core.limits import MAX_DIMENSION, MAX_ENTRIES
 DTYPES = ("float64", "float32", "complex128", "complex64")
 DTYPE_NAMES = {np.dtype(name): name for name in DTYPES}  # NumPy takes microseconds to give one.
 BLAS_LETTERS = dict(zip(DTYPES, "dszc", strict=True))
-_SMALLEST_SINGLE = float(np.finfo(np.float32).tiny)
+SMALLEST_SINGLE = float(np.finfo(np.float32).tiny)
 _LARGEST_SINGLE = float(np.finfo(np.float32).max)
 
 
@@ -89,7 +89,7 @@ def check_factor(name: str, value: Any, dtype: np.dtype[Any]) -> complex:
 def check_scale(name: str, value: Any, dtype: np.dtype[Any]) -> complex:
     """Do the same for a product's factor, which must keep its digits in the dtype too."""
     number = check_factor(name, value, dtype)
-    if dtype.char in "fF" and 0 < abs(number) < _SMALLEST_SINGLE:
+    if dtype.char in "fF" and 0 < abs(number) < SMALLEST_SINGLE:
         raise SmmValueError(
             f"{name} is {value}, below the range of {dtype}; scale in steps, or use double "
             "precision"

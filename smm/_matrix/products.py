@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smm._core.checks import check_eps, check_scale, check_switch
+from smm._core.checks import SMALLEST_SINGLE, check_eps, check_factor, check_scale, check_switch
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._core.handles import with_handle
 from smm._devices.device import Queue
@@ -220,7 +220,12 @@ class Update(NamedTuple):
         if old and keep_pattern:
             pattern = triangle.part_of(queue, old.pattern) if triangle else old.pattern
         if alpha != 0:
-            result = multiply(queue, a, b, alpha, eps / abs(alpha), pattern)
+            # The kernels take alpha in the dtype, where a tiny one would lose its digits.
+            is_tiny = a.dtype.char in "fF" and abs(alpha) < SMALLEST_SINGLE
+            first = SMALLEST_SINGLE if is_tiny else alpha
+            result = multiply(queue, a, b, first, eps / abs(alpha), pattern)
+            if is_tiny:
+                result = combine(queue, result.pattern, result, alpha / first)
         else:  # Neither A nor B is read.
             pattern = Pattern.empty(queue.device, *axes) if pattern is None else pattern
             result = Values.zeros(queue, pattern, a.dtype)
@@ -235,17 +240,18 @@ def checked_update(
     op_a: Any = "N", op_b: Any = "N", hermitian: Any = False,
 ) -> Update:  # fmt: skip
     ops, axes = _checked_ops(A, B, op_a, op_b)
-    options = checked_options(A.dtype, alpha, beta, out, eps, keep_pattern)
+    options = checked_options(A.dtype, alpha, beta, out, eps, keep_pattern, check_factor)
     if out is not None:
         _check_axes(checked_pair(A, out, ("A", "out"))[1].pattern, "out", ops, axes)
     return Update(*options, _checked_hermitian(hermitian, ops, axes), ops, axes)
 
 
 def checked_options(
-    dtype: np.dtype[Any], alpha: Any, beta: Any, out: Any, eps: Any, keep_pattern: Any
-) -> tuple[complex, complex, float, bool]:
+    dtype: np.dtype[Any], alpha: Any, beta: Any, out: Any, eps: Any, keep_pattern: Any,
+    check: Callable[..., complex] = check_scale,
+) -> tuple[complex, complex, float, bool]:  # fmt: skip
     """Return alpha, beta, eps and keep_pattern, of a product or a contraction."""
-    alpha, beta = check_scale("alpha", alpha, dtype), check_scale("beta", beta, dtype)
+    alpha, beta = check("alpha", alpha, dtype), check("beta", beta, dtype)
     if beta != 0 and out is None:
         raise SmmValueError(f"beta is {beta}, but there is no out to scale; pass out")
     if (is_kept := check_switch("keep_pattern", keep_pattern)) and out is None:
