@@ -30,6 +30,8 @@ from spectra import chain, dense_density, of_levels
 from smm._bindings import environment, handles, project
 from smm._commands import generate
 from smm._core.checks import DTYPES
+from smm._core.libraries import look_at
+from smm._devices.registry import named_device
 
 PROGRAMS = Path(__file__).with_name("bindings_programs")
 COLUMNS = [3, 1, 40]
@@ -196,6 +198,22 @@ def test_blocks_go_in_and_come_out_in_either_convention(c, dtype):
         assert (c.described(a).gpu, c.described(a).ranks) == (-c.backend.is_host, 1)
         empty = c.matrix(0 * dense, FEW, COLUMNS, form)
         assert not c.dense(empty, form).any()
+
+
+def test_a_call_is_done_with_device_memory_when_it_returns(built, driver):
+    """The stand-in's streams run only when something waits for them."""
+    c, dense = Bindings(built / "libsmm_matrices.so", named_device("cuda:1")), blocky(FEW, FEW)
+    arguments = c.csr(dense, FEW, FEW, "on_device") | {"device": 0}
+    memory = np.ctypeslib.as_array(
+        (ctypes.c_double * arguments["elements"]).from_address(look_at(arguments["data"]).pointer)
+    )
+    c.backend.synchronize()
+    c.from_blocks(a=(a := Handle()), **arguments)
+    memory[:] = 0
+    c.to_blocks(a=a, **arguments)
+    np.testing.assert_array_equal(np.sort(memory), np.sort(dense[dense != 0]))
+    assert c.described(a).gpu == 1
+    c.free(a=a)
 
 
 def test_a_matrix_is_a_copy_of_the_callers_data(on_cpu):

@@ -55,7 +55,8 @@ def read_back(
     if column_major:
         matrix = _reordered(matrix, was_column_major=False)
     _, _, own_indptr, own_indices, _ = matrix.to_blocks(out=data)
-    indptr[: rows + 1], indices[:blocks] = own_indptr + base, own_indices + base
+    indptr[: rows + 1] = own_indptr + base
+    np.add(own_indices, base, out=indices[:blocks])
 
 
 def _reordered(matrix: BlockMatrix, *, was_column_major: bool) -> BlockMatrix:
