@@ -1,4 +1,4 @@
-"""The purification example finds the band energy that diagonalising gives."""
+"""The solvers' examples find the energies that diagonalising gives."""
 
 import runpy
 import sys
@@ -9,7 +9,8 @@ import pytest
 from click.testing import CliRunner
 from scipy import linalg
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "purification.py"))
+ROOT = Path(__file__).parents[1]
+EXAMPLE = runpy.run_path(str(ROOT / "examples" / "purification.py"))
 
 
 def run(tmp_path, system, *arguments):
@@ -47,3 +48,17 @@ def test_a_damaged_file_gives_no_energy(tmp_path):
     data[data.index(b"\x93NUMPY", data.index(b"H.npy")) + 8] ^= 16  # The header's length.
     path.write_bytes(data)
     assert "H.npy is damaged" in CliRunner().invoke(EXAMPLE["main"], [str(path)]).output
+
+
+def test_hartree_fock_converges_to_the_energy_of_pyscf():
+    pytest.importorskip("pyscf")
+    main = runpy.run_path(str(ROOT / "examples" / "hartree_fock.py"))["main"]
+    result = CliRunner().invoke(main, "--molecules 2 --device cpu", catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert abs(float(result.output.partition("Hartree,")[2].split()[0])) < 1e-7
+
+
+def test_the_benchmark_knows_the_exact_energy_of_its_insulator(cpu):
+    benchmark = runpy.run_path(str(ROOT / "tools" / "density_benchmark.py"))
+    system = benchmark["insulator"](5, "cpu")
+    assert benchmark["dense_solver"](system, cpu)() == pytest.approx(system.band_energy, rel=1e-12)
