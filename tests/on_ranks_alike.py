@@ -267,6 +267,13 @@ def test_the_solvers(dtype, temperature):
         assert abs(dense_of(found) - expected).max() < 1e-7
 
 
+def test_a_solver_in_single_precision_where_ranks_have_no_rows():
+    h, s, sizes = chain(4, 1, "float32")
+    H, S = placed(h, sizes, np.full(4, LAST)), placed(s, sizes, np.zeros(4, int))
+    density = smm.linalg.density_matrix(H, S, n_occupied=4, eps=0).density
+    assert abs(dense_of(density) - dense_density(h, s, 4)[0]).max() < 1e-5
+
+
 def test_a_solver_stops_on_all_ranks():
     _, s, sizes = chain(12, 1)
     S = spread(s, sizes)

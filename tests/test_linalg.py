@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from scipy import linalg as scipy_linalg
+from scipy import sparse
 from spectra import chain, dense_density, of_levels, with_levels
 
 import smm
@@ -91,6 +92,18 @@ def test_a_metal_at_a_temperature(dtype, occupied, temperature):
     assert smm.vdot(result.density, blocked(s, sizes)) == pytest.approx(occupied, abs=1e-6)
 
 
+def test_a_first_guess_of_the_chemical_potential_is_refined_even_if_it_is_near():
+    h = -np.eye(200, k=1) - np.eye(200, k=-1)
+    result, level, _ = check_density(h, None, 70, 1e-7, [20] * 10, eps=1e-7, temperature=0.002)
+    assert result.chemical_potential == pytest.approx(level, abs=1e-7)
+
+
+def test_a_few_carriers_in_an_insulator():
+    h = with_levels(two_bands(1))
+    result, level, _ = check_density(h, None, 20.001, 1e-7, [18, 18], eps=1e-8, temperature=0.002)
+    assert result.chemical_potential == pytest.approx(level, abs=1e-5)
+
+
 def test_a_temperature_far_below_the_gap_costs_nothing():
     h = with_levels(two_bands(1))
     cold, warm = (check_density(h, None, 20, 1e-7, eps=1e-8, temperature=t)[0] for t in (0, 1e-3))
@@ -125,6 +138,19 @@ def test_a_wrong_estimate_of_the_spectrum_gives_no_wrong_density(monkeypatch, se
     wrong = purification.Look(*(Interval(*each) for each in seen))
     monkeypatch.setattr("smm._linalg.density.look", lambda *arguments: wrong)
     check_density(with_levels(two_bands(0.2)), None, 20, 1e-10, eps=0)
+
+
+def test_the_noise_of_many_rows_does_not_change_the_count_of_orbitals():
+    order = 12_000  # The errors on the diagonal of this projector add up to about 1.
+    bands = [0.2, 1, np.resize([-1.5, 1.5], order), 1, 0.2]
+    h = sparse.diags_array(bands, offsets=range(-2, 3), shape=(order, order), format="csr")
+    H, half = BlockMatrix.from_scipy(h, [1] * order, device="cpu"), order // 2
+    density = linalg.density_matrix(H, n_occupied=half, eps=1e-3).density
+    expected = dense_density(h[:100, :100].toarray(), None, 50)[0]
+    corner = density.submatrix(slice(50), slice(50)).to_dense()
+    assert abs(corner - expected[:50, :50]).max() < 0.005
+    with pytest.raises(ValueError, match="no gap"):
+        linalg.density_matrix(H, n_occupied=half + 1, eps=1e-3)
 
 
 @pytest.mark.parametrize("unit", [1e-150, 1e150])

@@ -27,6 +27,8 @@ _FIRST_RADIUS = 12
 _STRIDE = 2.0
 """The longest move of a shift. A series that was good before it is not far off after it."""
 _MOST_STRIDES = 64
+_OUTGROWN = 3
+"""Baby steps serve up to so many times the degree that they were made for."""
 
 
 def occupations(
@@ -62,21 +64,23 @@ def _stage(
         series = interpolant(partial(fermi, shift), interval, len(traces) - 1)
         return float(np.dot(series.coef, traces)) - occupied
 
-    shift, steps, traces = 0.0, None, np.empty(0)
+    shift, is_root, most_degree = 0.0, False, -1
     for _ in range(_MOST_STRIDES):
         series = expansion(partial(fermi, shift), interval, solver.tolerance / weight)
         if series is None:
             break
-        if steps is None:
-            steps = BabySteps(solver, series, X, weight)
-            more_traces = steps.traces()
+        if series.degree() > most_degree:
+            steps, most_degree = BabySteps(solver, series, X, weight), _OUTGROWN * series.degree()
+            traces, more_traces = np.empty(0), steps.traces()
         while len(traces) <= series.degree():
             traces = next(more_traces)
-        # In a wide gap the trace says nothing, and noise must not drive the level to an edge.
-        if abs(here := excess(shift)) <= solver.noise * X.shape[0]:
-            return steps.sum(series.coef), shift
+        here = excess(shift)
         end = shift - math.copysign(_STRIDE, here)
-        shift = brentq(excess, shift, end, xtol=1e-16) if here * excess(end) < 0 else end
+        has_root = here * excess(end) < 0
+        # In a wide gap the trace says nothing, and noise must not drive the level to an edge.
+        if abs(here) <= solver.noise * X.shape[0] and (is_root or not has_root):
+            return steps.sum(series.coef), shift
+        shift, is_root = brentq(excess, shift, end, xtol=1e-16) if has_root else end, has_root
     raise SmmValueError(
         "n_occupied is too near 0, or too near the number of orbitals, for the chemical potential "
         "to be found; raise the temperature"

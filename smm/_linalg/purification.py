@@ -16,7 +16,7 @@ from smm._core.errors import SmmValueError
 from smm._linalg.lanczos import MOST_STEPS, Interval, spectra, spectrum_of
 from smm._linalg.roots import sign
 from smm._linalg.solver import WORST_ERROR, Solver
-from smm._matrix.functions import add
+from smm._matrix.functions import add, vdot
 from smm._matrix.operators import M
 
 _FIRST_LOOK = 32
@@ -137,12 +137,22 @@ def across_gap(solver: Solver, X: Folded[M], occupied: float, seen: Look) -> Pro
     if found is None:
         return None
     U, clear = found
-    P = add(solver.identity, U, alpha=0.5, beta=-0.5)
-    if not abs(P.trace().real - occupied) < _MISCOUNT:
+    if not abs(_count_negative(solver, U) - occupied) < _MISCOUNT:
         return None
-    return Projector(
-        P, Interval(X.origin(level - clear * radius), X.origin(level + clear * radius))
-    )
+    gap = Interval(X.origin(level - clear * radius), X.origin(level + clear * radius))
+    return Projector(add(solver.identity, U, alpha=0.5, beta=-0.5), gap)
+
+
+def _count_negative(solver: Solver, U: M) -> float:
+    """Count the eigenvalues near -1, where all others are near 1.
+
+    In a large matrix, their errors add up to a whole number. Those of (3U - U^3) / 2 are squared.
+    """
+    order, trace = U.shape[0], U.trace().real
+    if (drift := solver.noise * order) > 2 * _MISCOUNT:
+        square = solver.hermitian_product(U, U, out=U, keep_pattern=True, weight=drift / _MISCOUNT)
+        trace = (3 * trace - vdot(square, U).real) / 2
+    return float(order - trace) / 2
 
 
 def projector(solver: Solver, X: Folded[M], occupied: float, seen: Look) -> Projector[M]:
