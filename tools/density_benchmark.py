@@ -95,11 +95,10 @@ def dense_solver(system: Insulator, device: Device) -> Callable[[], float]:
 
 
 def timed(system: Insulator, device: Device, solver: Callable[[], float]) -> tuple[float, float]:
-    """Return the milliseconds, and the error for each molecule. A slow call runs only once."""
+    """Return the milliseconds, and the error for each molecule. A first call warms up."""
     energies: list[float] = []
     measure = partial(wall_milliseconds, device, lambda: energies.append(solver()))
-    first = measure(1)
-    milliseconds = first if first > _SLOW_MILLISECONDS else measure(_ROUNDS)
+    milliseconds = measure(1 if measure(1) > _SLOW_MILLISECONDS else _ROUNDS)
     return milliseconds, (energies[-1] - system.band_energy) / system.molecules
 
 
@@ -134,7 +133,8 @@ def draw(path: Path, timings: Sequence[Timing], title: str) -> None:
     sparse = [(each.order, each.sparse) for each in timings]
     dense = [(each.order, each.dense) for each in timings if each.dense]
     for label, points in ("smm.linalg.density_matrix", sparse), ("dense eigh", dense):
-        axes.loglog(*zip(*points, strict=True), "o-", label=label, markersize=4)
+        if points:
+            axes.loglog(*zip(*points, strict=True), "o-", label=label, markersize=4)
     axes.set(title=title, xlabel="order of the matrix", ylabel="milliseconds")
     axes.grid(alpha=0.25, which="both")
     axes.legend(loc="upper left")
@@ -155,13 +155,12 @@ def main(
         check_can_plot(plot)
     click.echo(f"# {home.describe()}")
     with threadpool_limits(thread_count()):
-        compare(5, home, eps, most_dense)  # This compiles the kernels.
         for side in sorted(sides or ((6, 8, 10, 13) if home.is_host else (6, 8, 10, 13, 20, 32))):
             timing, line = compare(side, home, eps, most_dense)
             timings.append(timing)
             click.echo(line)
     if plot:
-        draw(plot, timings, f"The density matrix of an insulator, eps={eps:g}")
+        draw(plot, timings, f"The density matrix of an insulator on {home.name}, eps={eps:g}")
     return 0
 
 
