@@ -12,13 +12,7 @@ from typing import Any
 
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._linalg import roots
-from smm._linalg.checks import (
-    check_factor_of,
-    check_like,
-    check_square,
-    checked_filling,
-    normalised,
-)
+from smm._linalg.checks import check_like, check_square, checked_filling, normalised
 from smm._linalg.density import DensityResult, orthonormal_density
 from smm._linalg.functions import function_of
 from smm._linalg.solver import Callback, Solver
@@ -47,6 +41,7 @@ def density_matrix(
         n_occupied: The doubly occupied orbitals. With a temperature it may be a fraction.
         temperature: In the units of H. At 0, there must be a gap above the occupied orbitals.
         inverse_sqrt: S^(-1/2), if it is at hand, or any other Z for which Z.H @ S @ Z is I.
+            If it is slightly off, it is refined first.
     """
     solver, h, unit = _started("H", H, eps, callback)
     occupied, temperature = checked_filling(n_occupied, temperature, H.shape[0])
@@ -61,7 +56,7 @@ def density_matrix(
             Z = roots.inverse_factor(solver, s)
         else:
             check_like("inverse_sqrt", inverse_sqrt, H)
-            check_factor_of(solver, Z := inverse_sqrt * math.sqrt(size), s)
+            Z = roots.given_factor(solver, s, inverse_sqrt * math.sqrt(size))
         solver.stage, unit = "change of basis", unit / size
         h = solver.congruence(Z, h)
         density, level = orthonormal_density(solver, h, occupied, temperature / unit)

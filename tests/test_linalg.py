@@ -177,7 +177,14 @@ def test_a_given_factor_saves_its_products_and_is_checked():
     for Z in linalg.inverse_sqrt(blocked(s, sizes), eps=0), blocked(cholesky, sizes):
         assert check_density(h, s, 10, 1e-12, sizes, eps=0, inverse_sqrt=Z)[0].iterations < whole
     with pytest.raises(ValueError, match="away from the identity"):
-        check_density(h, s, 10, 1, sizes, eps=0, inverse_sqrt=Z.H)
+        check_density(h, s, 10, 1, sizes, eps=0, inverse_sqrt=2 * Z)
+
+
+@pytest.mark.parametrize("change", [1e-5, 1e-2])
+def test_the_factor_of_a_slightly_other_overlap_is_refined(change):
+    h, s, sizes = chain(10, 1)
+    Z = linalg.inverse_sqrt(blocked(s + change * h, sizes), eps=1e-8)
+    check_density(h, s, 10, 1e-7, sizes, eps=1e-8, inverse_sqrt=Z)
 
 
 def test_no_orbital_or_all_of_them():

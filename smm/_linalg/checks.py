@@ -6,7 +6,6 @@ from typing import Any
 from smm._core.checks import check_scalar
 from smm._core.errors import SmmTypeError, SmmValueError
 from smm._linalg.solver import Solver, size_of
-from smm._linalg.vectors import distance_from_identity
 from smm._matrix.operators import M, Matrix, checked_pair
 
 _ASYMMETRY = 32
@@ -29,14 +28,6 @@ def check_like(name: str, A: Any, H: Any) -> None:
     a, h = checked_pair(A, H, (name, "H"))
     check_square(name, A)
     a.pattern.rows.check_matches(h.pattern.rows, f"{name}.row_sizes", "H.row_sizes")
-
-
-def check_factor_of(solver: Solver, Z: M, S: M) -> None:
-    if not (distance := distance_from_identity(Z.H, S, Z)) <= solver.limit:
-        raise SmmValueError(
-            f"inverse_sqrt.H @ S @ inverse_sqrt is {distance:.1g} away from the identity; pass "
-            "that of this S, with no larger an eps"
-        )
 
 
 def normalised(solver: Solver, name: str, A: M) -> tuple[M, float]:

@@ -14,7 +14,7 @@ from smm._core.errors import SmmValueError
 from smm._linalg.chebyshev import evaluate, expansion, interpolant
 from smm._linalg.lanczos import Interval, Spectrum, spectrum_of
 from smm._linalg.solver import WORST_ERROR, Solver
-from smm._linalg.vectors import distance_from_identity
+from smm._linalg.vectors import distance_from_identity, largest_row, probes
 from smm._matrix.operators import M
 
 _LANCZOS_STEPS = 16
@@ -25,6 +25,8 @@ _WIDEST = 100
 """The ratio of an interval's ends. On a wider one, q would bring large eigenvalues near 0."""
 _MARGIN = 0.05
 """Of the radius, for the eigenvalues that so few steps of Lanczos have not found."""
+_STALE, _FURTHEST = 32, 0.1
+"""A given factor is refined if it is off by so many times the noise, and refused from so far."""
 _REMEDY = "remove the vectors that depend on others, or add a multiple of the identity"
 
 
@@ -62,13 +64,14 @@ def sign(solver: Solver, U: M, least: float = 0, weight: float = 1) -> tuple[M, 
     return None
 
 
-def inverse_factor(solver: Solver, S: M, *, hermitian: bool = False) -> M:
+def inverse_factor(solver: Solver, S: M, Z: M | None = None, *, hermitian: bool = False) -> M:
     """Return a Z for which Z^H S Z is the identity. It is S^(-1/2), but for a rotation by noise.
 
-    Each step forms the Gram matrix from S itself, and so mends the errors of those before it.
+    Each step forms the Gram matrix from S itself, and so mends the errors of those before it, or
+    of a given Z.
     """
     solver.stage = "inverse square root"
-    Z, gram, gain = None, S, 1.0
+    gram, gain = (S, 1.0) if Z is None else (solver.congruence(Z, S), largest_row(Z @ probes(Z)))
     while gain**2 * solver.last_digit < WORST_ERROR:
         spectrum = spectrum_of(gram, _LANCZOS_STEPS)
         if spectrum.values[0] <= (0 if Z is None else -spectrum.values[-1] / _WIDEST):
@@ -85,6 +88,17 @@ def inverse_factor(solver: Solver, S: M, *, hermitian: bool = False) -> M:
             return Z
         gram = solver.congruence(Z, S)
     raise SmmValueError(f"S is not positive definite, but singular in {S.dtype}; {_REMEDY}")
+
+
+def given_factor(solver: Solver, S: M, Z: M) -> M:
+    """Return the user's Z, refined if it belongs to a coarser filter or to a slightly other S."""
+    if not (distance := distance_from_identity(Z.H, S, Z)) <= _FURTHEST:
+        raise SmmValueError(
+            f"inverse_sqrt.H @ S @ inverse_sqrt is {distance:.1g} away from the identity; pass "
+            "that of this S"
+        )
+    is_fresh = distance <= min(_STALE * solver.noise, solver.limit)
+    return Z if is_fresh else inverse_factor(solver, S, Z)
 
 
 def _step(solver: Solver, spectrum: Spectrum) -> Step:
