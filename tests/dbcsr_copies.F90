@@ -20,7 +20,7 @@ program dbcsr_copies
   call MPI_Comm_size(comm, ranks, error)
   call MPI_Comm_rank(comm, rank, error)
 #endif
-  call dbcsr_init_lib(comm, io_unit=0)
+  call dbcsr_init_lib(comm)
   do grid_rows = 1, ranks
     if (mod(ranks, grid_rows) /= 0) cycle
     do t = 1, size(types)
@@ -63,6 +63,13 @@ contains
     call dbcsr_get_info(half, name=name)
     call require(dbcsr_get_matrix_type(half) == symmetry .and. name == "twin", "the target keeps what it is")
 
+    ! DBCSR must be able to go on with what it got.
+    call dbcsr_copy(flipped, whole)
+    call expect(flipped, dense, "copied by DBCSR")
+    call dbcsr_release(flipped)
+    call dbcsr_reserve_all_blocks(whole)
+    call expect(whole, dense, "with more blocks")
+
     ! DBCSR itself must read the symmetry as the module does.
     call dbcsr_desymmetrize(given, whole)
     call expect(whole, dense, "desymmetrized")
@@ -83,6 +90,9 @@ contains
     call ok(smm_matrix_from_dbcsr(a, given))
     call ok(smm_matrix_to_dbcsr(a, half))
     call require(dbcsr_get_num_blocks(half) == 0, "no blocks")
+    call ok(smm_matrix_to_dbcsr(a, whole))
+    call dbcsr_reserve_all_blocks(whole)
+    call expect(whole, 0 * dense, "blocks after none")
     call ok(smm_matrix_free(a))
     call dbcsr_release(given)
     call dbcsr_release(whole)
