@@ -33,6 +33,8 @@ from smm._core.checks import DTYPES
 from smm._core.libraries import look_at
 from smm._devices.registry import named_device
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = Path(__file__).with_name("bindings_programs")
 COLUMNS = [3, 1, 40]
 

@@ -359,6 +359,7 @@ def test_a_wrong_call_names_its_cause(call, kind, message):
     assert isinstance(caught.value, smm.SmmError)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "gfx90a"])
 def test_other_architectures_are_right_on_the_emulator_and_compile(arch, emulate):
     backend, sources = emulate(arch)

@@ -230,6 +230,7 @@ def every_operation(device, dtype):
     assert_equals(back.with_blocks([0, 0], [0, 0], [1, -1], add=True), a)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "float32"), ("gfx90a", "complex128")])
 def test_other_architectures_are_right_on_the_emulator_and_compile(arch, dtype, emulate):
     backend, sources = emulate(arch)

@@ -40,6 +40,8 @@ from smm._stacks.scaling import scaling_kernel
 from smm._stacks.sorting import sorting_sources
 from smm._stacks.sources import choose_offline
 
+pytestmark = pytest.mark.slow
+
 TARGETS = [
     *(gpu_target("cuda", arch) for arch in ("sm_75", "sm_80", "sm_90")),
     *(gpu_target("hip", arch) for arch in ("gfx90a", "gfx942")),

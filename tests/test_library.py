@@ -32,6 +32,8 @@ from smm._library.kernels import general_kernels, helper_kernels
 from smm._stacks.problem import Triplet, dbcsr_problem
 from smm._stacks.sources import choose_offline
 
+pytestmark = pytest.mark.slow
+
 LISTED = [
     ((5, 13, 23), "float64"),
     ((32, 32, 32), "float64"),

@@ -43,6 +43,7 @@ def test_eight_threads_on_a_cold_cache(device, tmp_path):
     assert run(program, SMM_CACHE_DIR=tmp_path) == "24\n"
 
 
+@pytest.mark.slow
 @each_device
 def test_processes_share_a_cache_and_mend_it(device, tmp_path):
     program = f"check((5, 4, 3), device={device!r})"
@@ -140,6 +141,7 @@ def test_running_out_of_host_memory_is_an_smm_error_and_not_the_end():
     assert run(program) == "True 1.0\n" * 2
 
 
+@pytest.mark.slow
 @each_device
 def test_a_hundred_thousand_calls_and_plans_leak_nothing(device):
     program = f"""

@@ -124,6 +124,7 @@ def every_kernel(device, dtype):
     assert_holds(smm.einsum("ijk,ijk->ki", A, B, conj_a=True), expected, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "float32"), ("gfx90a", "complex128")])
 def test_other_architectures_are_right_on_the_emulator_and_compile(arch, dtype, emulate):
     backend, sources = emulate(arch)
