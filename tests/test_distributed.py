@@ -37,11 +37,14 @@ def pytest_on_ranks(ranks, device, *arguments, **environment):
     assert output.count(" passed") == ranks
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "ranks", [2, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 3, 4))]
+)
 def test_on_the_cpu(ranks):
     pytest_on_ranks(ranks, "cpu")
 
 
+@pytest.mark.slow
 def test_on_the_emulator(emulated):
     pytest_on_ranks(2, "emulated", "-k", ON_A_DEVICE)
 
@@ -51,6 +54,7 @@ def test_two_ranks_on_the_gpus_of_one_node(cuda):
     pytest_on_ranks(2, "cuda", "-k", f"{ON_A_DEVICE} or other_operations")
 
 
+@pytest.mark.slow
 def test_ranks_share_an_empty_compile_cache(tmp_path):
     pytest_on_ranks(3, "cpu", "-k", "test_products and no-blocks", SMM_CACHE_DIR=tmp_path)
 
@@ -119,6 +123,7 @@ def test_after_mpi_has_ended_a_matrix_raises_and_nothing_aborts():
     assert on_ranks(2, "-c", AFTER_FINALIZE) == ("", "")
 
 
+@pytest.mark.slow
 def test_purification_gives_one_band_energy_on_one_rank_and_on_four():
     system = runpy.run_path(str(EXAMPLE))["model"](40)
     levels = linalg.eigh(system["H"], system["S"], eigvals_only=True)

@@ -142,6 +142,7 @@ def spills_in(binary):
 # The architectures share out the schedules between them.
 @pytest.mark.parametrize(("arch", "deterministic"), [("gfx90a", True), ("gfx942", False)])
 @pytest.mark.parametrize("triplet", HEADLINE, ids=str)
+@pytest.mark.slow
 def test_headline_kernels_use_the_matrix_cores_and_spill_nothing(arch, deterministic, triplet):
     target = gpu_target("hip", arch)
     kernel = by_rule(make_problem(triplet, deterministic=deterministic), target)
@@ -151,6 +152,7 @@ def test_headline_kernels_use_the_matrix_cores_and_spill_nothing(arch, determini
 
 
 @pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.slow
 def test_so_do_the_kernels_for_block_matrices_and_for_the_peak_rate(arch):
     target, sizes = gpu_target("hip", arch), (Sizes(5, 5), Sizes(13, 13), Sizes(23, 23))
     dtype = np.dtype("float64")
@@ -161,6 +163,7 @@ def test_so_do_the_kernels_for_block_matrices_and_for_the_peak_rate(arch):
         assert not spills_in(binary)
 
 
+@pytest.mark.slow
 def test_the_kernels_for_tasks_use_the_matrix_cores():
     target, problem = gpu_target("hip", "gfx90a"), TaskProblem(np.dtype("float64"), "N", "N", False)
     sources = [segment_kernel(target, problem, kind) for kind in CLASSES]
