@@ -247,6 +247,16 @@ def test_a_hermitian_plan_is_replayed_with_a_sum(driver, gpu, in_tiles):
     graph.destroy()
 
 
+def test_a_loop_of_products_in_tiles_takes_no_new_memory(driver, gpu, in_tiles):
+    A, a = matrix(gpu, SIZES, SIZES, density=1)
+    for _ in range(3):
+        in_tiles.clear()
+        before = driver.allocations.copy()
+        A @ A
+    assert driver.allocations.keys() <= before.keys()
+    assert_equals(BlockMatrix(in_tiles[0]), a @ a, 100)
+
+
 def test_dropped_matrices_leave_at_most_a_sixth_without_another_call(driver, gpu):
     with gpu.matrix_queue() as queue:
         array = queue.empty(driver.capacity // 4, np.uint8)

@@ -1,5 +1,6 @@
 """New patterns, found on the device. The host waits once for each, to learn its size."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from smm._core.arrays import Array
 from smm._core.integers import ceil_div, round_up
-from smm._devices.device import Queue
+from smm._devices.device import Device, Queue
 from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._sparse.axis import Axis, check_block_count
 from smm._sparse.counting import Tally, add_up
@@ -32,10 +33,16 @@ class Marker(NamedTuple):
 
 
 class Search:
-    """A pattern whose rows are being marked and counted. Searches that share a tally wait once."""
+    """A pattern whose rows are being marked and counted. Searches that share a tally wait once.
 
-    def __init__(self, tally: Tally, rows: Axis, columns: Axis, marker: Marker) -> None:
+    With `is_scratch`, the pattern is of no use once the queue is closed.
+    """
+
+    def __init__(
+        self, tally: Tally, rows: Axis, columns: Axis, marker: Marker, *, is_scratch: bool = False
+    ) -> None:
         queue, count = tally.queue, len(rows)
+        self._allocate = queue.scratch if is_scratch else queue.empty
         self._tally, self._axes, self._marker = tally, (rows, columns), marker
         fitted, groups = queue.device.target.fitted, ceil_div(len(columns), 32 * 32)
         self._tops = ceil_div(groups, 32)
@@ -48,7 +55,7 @@ class Search:
             parts = min(fitted.marking_teams, marker.work // _LEAST_PART_WORK) // count or 1
         self.counts = queue.scratch((3, count), np.int64)
         """Each row's blocks, weight and elements."""
-        self.starts = queue.empty((3, count + 1), np.int64)
+        self.starts = self._allocate((3, count + 1), np.int64)
         self._summary = tally.take(5)
         self._found: Pattern | None = None
         self._run(parts, starts=None, block_rows=None, indices=None, offsets=None)
@@ -65,7 +72,8 @@ class Search:
             filled, longest, blocks, _, elements = self._tally.read(self._summary)
             sizes = filled, longest, blocks, elements
             indptr = self.starts.view(0, len(self._axes[0]) + 1)
-            self._found = new = _new_pattern(self._tally.queue, *self._axes, indptr, *sizes)
+            device = self._tally.queue.device
+            self._found = new = _new_pattern(device, self._allocate, *self._axes, indptr, *sizes)
             if blocks:
                 self._run(
                     1, starts=self.starts, block_rows=new.block_rows, indices=new.indices,
@@ -159,7 +167,7 @@ def _selection(
         return offered
     base_blocks, base_elements = (len(base), base.elements) if base else (0, 0)
     sizes = filled, longest, blocks + base_blocks, elements + base_elements
-    new = _new_pattern(queue, rows, offered.columns, indptr, *sizes)
+    new = _new_pattern(queue.device, queue.empty, rows, offered.columns, indptr, *sizes)
     run(
         "write", chunks + ceil_div(base_blocks, _CHUNK), base_blocks=base_blocks,
         base_elements=base_elements, block_rows=new.block_rows, indices=new.indices,
@@ -180,12 +188,12 @@ def keys_kernels() -> list[TeamKernel]:
 
 
 def _new_pattern(
-    queue: Queue, rows: Axis, columns: Axis, indptr: Array, filled: int, longest: int, blocks: int,
-    elements: int,
+    device: Device, allocate: Callable[..., Array], rows: Axis, columns: Axis, indptr: Array,
+    filled: int, longest: int, blocks: int, elements: int,
 ) -> Pattern:  # fmt: skip
     """Return a pattern whose blocks are still to be written."""
     check_block_count(blocks)
-    both, offsets = queue.empty(2 * blocks, np.int32), queue.empty(blocks, np.int64)
+    both, offsets = allocate(2 * blocks, np.int32), allocate(blocks, np.int64)
     arrays = indptr, both.view(0, blocks), both.view(blocks, blocks), offsets
-    pattern = Pattern(queue.device, rows, columns, elements, *arrays)
+    pattern = Pattern(device, rows, columns, elements, *arrays)
     return pattern.knowing(filled_rows=max(filled, 1), longest_row=longest)

@@ -100,11 +100,13 @@ def check_size(factors: Factors) -> None:
 
 
 def search_product(
-    tally: Tally, factors: Factors, axes: tuple[Axis, Axis] | None = None, **settings: int
-) -> Search:
+    tally: Tally, factors: Factors, axes: tuple[Axis, Axis] | None = None, *,
+    is_scratch: bool = False, **settings: int,
+) -> Search:  # fmt: skip
     """Start to find the pattern of A @ B. See templates/spgemm/mark_products.j2 for the weights."""
     kernel = team_kernel(
         "spgemm/mark_products", filtered=factors.is_filtered, halved=factors.is_halved, **settings
     )
     marker = Marker(kernel, {"factors": factors}, factors.rough_products)
-    return Search(tally, *axes or (factors.a.rows, factors.b.columns), marker)
+    rows, columns = axes or (factors.a.rows, factors.b.columns)
+    return Search(tally, rows, columns, marker, is_scratch=is_scratch)

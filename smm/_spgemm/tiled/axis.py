@@ -45,12 +45,13 @@ def search_tiles(
 ) -> Search:
     """Start to find the CTA tiles that some blocks reach into. An axis of None keeps its blocks.
 
-    If both are tiled, its elements count the blocks of a full pattern that reach into them.
+    If both are tiled, it is scratch, and its elements count the blocks of a full pattern that reach
+    into the tiles.
     """
     arguments = {"pattern": pattern, "rows": rows, "columns": columns}
     marker = Marker(team_kernel("spgemm/tiled/mark_tiles"), arguments, len(pattern))
     if rows and columns:
-        return Search(tally, rows.spans, columns.spans, marker)
+        return Search(tally, rows.spans, columns.spans, marker, is_scratch=True)
     down = rows.cta_tiles if rows else pattern.rows
     across = columns.cta_tiles if columns else pattern.columns
     return Search(tally, down, across, marker)

@@ -49,6 +49,9 @@ class TileConfig:
     """The most for a stage of several k-tiles."""
     shared_bytes: int
 
+    def __hash__(self) -> int:
+        return hash((self.a, self.b))  # Hashing all that it holds would take as long as a launch.
+
 
 def has_tiles(target: Target) -> bool:
     """Tell whether one warp can do all the copying, and padding in double is cheap."""

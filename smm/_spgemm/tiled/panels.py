@@ -44,6 +44,8 @@ class Panels:
         self.row_count, stretches = rows, rows * ceil_div(len(grid.columns), 32)
         has_table = side.operand == "b" and stretches <= MOST_STRETCHES_A_PANEL * len(grid)
         self.stretches = queue.zeros(stretches, np.int64) if has_table else None
+        self.packings: dict[str, bytearray] = {}
+        """Its bytes as a kernel's argument."""
         self._sources: Array | None = None
         self._summary, row_lines = tally.take(3), queue.scratch((1, rows), np.int64)
         self._run(queue, "survey_panels", factor, rows, row_lines=row_lines)

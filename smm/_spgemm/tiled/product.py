@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from smm._core.arrays import Array
 from smm._devices.device import Queue
@@ -74,14 +75,15 @@ def search_grid(tally: Tally, panels: Factors, tiling: Tiling) -> Search:
     A filter skips two panels only if it skips all their blocks, so no tile of the result is missed.
     """
     config, a, b = tiling
-    return search_product(tally, panels, (a.axis.spans, b.axis.spans), k_tile=config.k_tile)
+    axes = a.axis.spans, b.axis.spans
+    return search_product(tally, panels, axes, is_scratch=True, k_tile=config.k_tile)
 
 
 class TiledProduct(BatchedLists[dict[str, Array]]):
     """Each CTA tile of a `grid` has two lists: its k-tiles, and where its blocks start in C.
 
     The `k_tiles` in all are those of `search_grid`. Without them, the host waits for a count.
-    A `packer` that has begun already serves the one call that follows.
+    A `packer` that has begun already serves the one call that follows, on the same queue.
     """
 
     name = "tiled"
@@ -92,6 +94,7 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
     ) -> None:  # fmt: skip
         (config, a, b), queue = tiling, tally.queue
         self.result, self._factors, self._tiling, self._packer = result, factors, tiling, packer
+        self._is_used_once = packer is not None
         queue.device.load(tile_kernel(config))
         self._zeros: list[Array] = []
         """A call's counter and flag, which it clears for the next while the device is busy."""
@@ -99,19 +102,19 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         b.find_sources(queue, factors.b)
         weights = {"a_weights": panels.a_norms, "b_weights": panels.b_norms}
         self._matching: dict[str, Any] = {"a": a, "b": b, **weights}
-        self._cuts = queue.empty(len(grid), np.float64) if panels.is_filtered else None
+        self._cuts = self._room(queue, len(grid), np.float64) if panels.is_filtered else None
         """For each CTA tile: it skips the panels whose weights have a smaller product."""
         diagonal = len(result.rows) if self._cuts and result.rows.matches(result.columns) else 0
 
         row_bytes = a.packing.elements * config.mma.engine.value_bytes // grid.filled_rows
-        self._tiles = queue.empty(len(grid), np.int64)
+        self._tiles = self._room(queue, len(grid), np.int64)
         counts = queue.scratch((1, 2 * len(grid)), np.int64)
         self._run(
             queue, "count_k_tiles", len(grid), grid=grid, rows=len(grid.rows), tiles=self._tiles,
             group=min(group_rows(queue.device, row_bytes), config.target.warp), counts=counts,
             threshold=panels.threshold, diagonal=diagonal, cuts=self._cuts,
         )  # fmt: skip
-        self._starts, summary = queue.empty(2 * len(grid) + 1, np.int64), tally.take(3)
+        self._starts, summary = self._room(queue, 2 * len(grid) + 1, np.int64), tally.take(3)
         add_up(queue, counts, self._starts, summary)
         map_entries = (grid.elements + len(grid)) // 2
         length = tally.read(summary)[2] if k_tiles is None else k_tiles + map_entries
@@ -160,13 +163,17 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         count = end - first
         batch = {
             "tiles": self._tiles.view(first, count),
-            "bounds": queue.empty(2 * count + 1, np.int32),
+            "bounds": self._room(queue, 2 * count + 1, np.int32),
             "lists": queue.empty((length, _ENTRY_WORDS), np.int64),
         }
         starts = self._starts.view(2 * first, 2 * count + 1)
         given = {"list_starts": starts, "cuts": self._cuts and self._cuts.view(first, count)}
         self._run(queue, "list_k_tiles", count, c=self.result, **given, **batch)
         return batch
+
+    def _room(self, queue: Queue, length: int, dtype: DTypeLike) -> Array:
+        """With few arrays outside the scratch memory, each reuses that of the last product."""
+        return (queue.scratch if self._is_used_once else queue.empty)(length, dtype)
 
     def _run(self, queue: Queue, template: str, count: int, **given: Any) -> None:
         kernel = team_kernel(
