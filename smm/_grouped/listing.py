@@ -23,7 +23,7 @@ _LEAST_CHUNK = 128
 _TERM_WORDS, _SEGMENT_WORDS = 4, 6
 """The sizes of `Term` and `Segment` in templates/grouped/segments.j2."""
 _TALLY_WORDS, _RANK_WORDS = 20, 2 * 48
-"""Of its `Tally`: those that the host reads, and the two counts for each rank after them."""
+"""Of its `struct Tally`: those that the host reads, and the two counts for each rank after them."""
 _WORD = np.dtype(np.int64)
 
 Allocate = Callable[[int | tuple[int, ...], DTypeLike], Array]
@@ -40,8 +40,8 @@ class Class(NamedTuple):
     slots: int
 
 
-class Tally(NamedTuple):
-    """What the device has found, in the order of its words there."""
+class ListTotals(NamedTuple):
+    """What the device has found: the words of the templates' `struct Tally`, in their order."""
 
     is_wrong: int
     covered: int
@@ -56,10 +56,10 @@ class Lists(NamedTuple):
     segments: Array
     tally: Array
 
-    def wait(self, queue: Queue) -> Tally:
+    def wait(self, queue: Queue) -> ListTotals:
         words = queue.download(self.tally.view(0, _TALLY_WORDS))
         classes = words[2:].reshape(len(CLASSES), -1).tolist()
-        return Tally(int(words[0]), int(words[1]), [Class(*each) for each in classes])
+        return ListTotals(int(words[0]), int(words[1]), [Class(*each) for each in classes])
 
     def tasks(self, queue: Queue) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
         """Read back the tasks that add something, with a row for each field; and their places."""

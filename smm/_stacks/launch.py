@@ -22,7 +22,7 @@ from smm._stacks.kernels.family import Kernel, Parameters, render_kernel
 from smm._stacks.kernels.gpu import GpuConfig, GpuParameters, WarpTileConfig
 from smm._stacks.runs import FewRuns, Indices, Runs, longest_first
 from smm._stacks.scaling import scale
-from smm._stacks.sorting import Cut, Tally, room_to_cut
+from smm._stacks.sorting import Cut, SortTotals, room_to_cut
 
 # On the CPU, work counts floating-point operations, and a fixed share for each entry.
 _ENTRY_OVERHEAD = 256
@@ -254,7 +254,7 @@ class PassingLaunch(_SegmentLaunch):
             tickets=cut.tickets,
         )  # fmt: skip
 
-    def narrow(self, tally: Tally) -> None:
+    def narrow(self, tally: SortTotals) -> None:
         """Take the exact counts instead."""
         self._tasks, self._runs = tally.segments, tally.runs
 

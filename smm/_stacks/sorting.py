@@ -29,8 +29,8 @@ _PROGRESS_WORDS = 4
 _INT32, _WORD = np.dtype(np.int32), np.dtype(np.uint32)
 
 
-class Tally(NamedTuple):
-    """What the device has found, in the order of its words there."""
+class SortTotals(NamedTuple):
+    """What the device has found: the words of the templates' `struct Tally`, in their order."""
 
     is_wrong: int
     slots: int
@@ -113,7 +113,7 @@ def has_wrong_entry(queue: Queue, stack: Array, limits: Limits) -> bool:
         fields=stack, pitch=pitch, step=step, count=count, chunk=_LEAST_CHUNK, tally=tally,
         **limits._asdict(),
     )  # fmt: skip
-    return bool(Tally(*queue.collect(tally)).is_wrong)
+    return bool(SortTotals(*queue.collect(tally)).is_wrong)
 
 
 def room_to_cut(
@@ -175,11 +175,11 @@ class SortedStack:
         self._queue.clear(progress := self._queue.scratch(_PROGRESS_WORDS, _WORD))
         self._cut(cut, progress)
 
-    def tally(self) -> Tally:
+    def tally(self) -> SortTotals:
         """Wait for the device."""
         assert self._tally
         words, self._tally = self._queue.collect(self._tally), None
-        return Tally(*words)
+        return SortTotals(*words)
 
     def _cut(self, cut: Cut, progress: Array) -> None:
         queue, count = self._queue, self.entries.shape[0]
