@@ -170,16 +170,24 @@ def test_a_real_factor_keeps_an_infinite_part_from_the_other(backend):
         assert found.trace() == complex(np.inf, 6)
 
 
-def test_equal_patterns_are_compared_once_and_others_told_apart(emulated):
-    (A, a), (B, _), (C, _) = (matrix(emulated, FEW, FEW) for _ in range(3))
+@pytest.mark.parametrize("has_host_copy", [False, True])
+def test_equal_patterns_are_compared_once_and_others_told_apart(emulated, has_host_copy):
+    def built(M):
+        if has_host_copy:
+            return BlockMatrix.from_blocks(*M.to_blocks(), device="cuda")
+        return M @ M.identity_like()
+
+    M, a = matrix(emulated, FEW, FEW)
+    A, B, C = built(M), built(M), built(M)
     emulated.launched.clear()
     for found in A + B, B + C, A + C, C + B:
         assert found._values.pattern in (A._values.pattern, B._values.pattern, C._values.pattern)
-    assert emulated.launched.count("smm_sparse_compare") == 2
-    assert len(emulated.launched) == 2 + 4
+    comparisons = 0 if has_host_copy else 2
+    assert emulated.launched.count("smm_sparse_compare") == comparisons
+    assert len(emulated.launched) == comparisons + 4
     assert_equals(found, 2 * a)
     for x, y in ([[1.0, 0], [0, 0]], [[0, 1.0], [0, 0]]), ([[1.0, 0], [0, 0]], [[0, 0], [1.0, 0]]):
-        X, Y = (BlockMatrix.from_dense(each, [1, 1], device="cuda") for each in (x, y))
+        X, Y = (built(BlockMatrix.from_dense(each, [1, 1], device="cuda")) for each in (x, y))
         assert_equals(X + Y, np.add(x, y))
 
 

@@ -15,7 +15,7 @@ from smm._core.libraries import in_library_of, is_device_array, look_at, note_wr
 from smm._devices.device import Device
 from smm._devices.registry import device_for
 from smm._matrix.block_array import check_same
-from smm._matrix.operators import Matrix
+from smm._matrix.operators import Matrix, check_planned
 from smm._matrix.placement import host_array
 from smm._sparse import flat
 from smm._sparse.values import Values
@@ -107,8 +107,7 @@ class DensePlan:
             found, planned = (_KIND.format(*each) for each in (kind, self._kind))
             raise SmmValueError(f"this is {found}, but the plan is for {planned}; plan again")
         if a.pattern is not self._pattern:
-            if not self._pattern.matches(a.pattern):
-                raise SmmValueError("A has other blocks or sizes than planned; plan again")
+            check_planned("A", a.pattern, self._pattern)
             a = Values(self._pattern, a.data)
         return times_dense(a, B, self._roles, *options)
 

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from smm._core.arrays import Array, read_only
 from smm._core.checks import check_eps, check_switch
-from smm._core.errors import SmmTypeError, host_memory
+from smm._core.errors import SmmTypeError, SmmValueError, host_memory
 from smm._devices.device import Device
 from smm._matrix import assembly, conversions
 from smm._matrix.block_array import BlockArray, check_same, operation
 from smm._matrix.placement import host_copy
 from smm._matrix.scaling import scaled
 from smm._sparse import elementwise, reductions
+from smm._sparse.likeness import are_equal
 from smm._sparse.pattern import Pattern
 from smm._sparse.values import Values
 
@@ -230,6 +231,14 @@ def checked_alike(A: Any, B: Any) -> tuple[Values, Values]:
     a.pattern.rows.check_matches(b.pattern.rows, "A.row_sizes", "B.row_sizes")
     a.pattern.columns.check_matches(b.pattern.columns, "A.col_sizes", "B.col_sizes")
     return a, b
+
+
+def check_planned(name: str, given: Pattern, planned: Pattern) -> None:
+    if given is not planned:
+        with planned.device.matrix_queue() as queue:
+            is_equal = are_equal(queue, given, planned)
+        if not is_equal:
+            raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
 
 
 def aligned(A: M, B: M) -> tuple[M, M]:

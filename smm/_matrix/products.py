@@ -13,7 +13,7 @@ from smm._devices.device import Queue
 from smm._matrix.block_array import check_same, operation
 from smm._matrix.dense import DensePlan, has_dense, matmul_dense
 from smm._matrix.matrix import BlockMatrix
-from smm._matrix.operators import M, Matrix, checked_pair
+from smm._matrix.operators import M, Matrix, check_planned, checked_pair
 from smm._sparse.axis import Axis
 from smm._sparse.elementwise import add, combine, filtered
 from smm._sparse.likeness import are_equal
@@ -121,8 +121,7 @@ class MatmulPlan:
                 f"A is {A.dtype} on {A.device}, but the plan is for {dtype} on {device}; plan again"
             )
         for name, given, planned in zip("AB", (A, B), patterns, strict=True):
-            if not planned.matches(given._values.pattern):
-                raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
+            check_planned(name, given._values.pattern, planned)
 
 
 @operation

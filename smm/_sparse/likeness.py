@@ -3,6 +3,8 @@
 import itertools
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from smm._core.integers import ceil_div
 from smm._devices.device import Queue
 from smm._devices.parallel import parallel_for, team_kernel
@@ -16,19 +18,29 @@ _numbers = itertools.count()
 
 
 def are_equal(queue: Queue, a: Pattern, b: Pattern) -> bool:
-    """Compare two patterns with equal axes. That waits only if their counts leave it open."""
+    """Compare sizes and blocks. That waits only if what the host knows leaves it open."""
     if a is b or _families.get(a, -1) == _families.get(b, -2):
         return True
-    if a.elements != b.elements or (blocks := len(a)) != len(b):
+    if a.elements != b.elements or len(a) != len(b):
         return False
-    if blocks:
-        mailbox = queue.mailbox()
-        parallel_for(
-            queue, team_kernel("sparse/compare"), ceil_div(blocks, _PIECE), blocks,
-            a=a, b=b, blocks=blocks, piece=_PIECE, mailbox=mailbox,
-        )  # fmt: skip
-        if queue.collect(mailbox)[0]:
-            return False
+    if not (a.rows.matches(b.rows) and a.columns.matches(b.columns)):
+        return False
+    if a and _blocks_differ(queue, a, b):
+        return False
     new = next(_numbers)
     _families[a] = _families[b] = min(_families.get(a, new), _families.get(b, new))
     return True
+
+
+def _blocks_differ(queue: Queue, a: Pattern, b: Pattern) -> bool:
+    if a.has_host_copy and b.has_host_copy:
+        return not (
+            np.array_equal(a.host_indptr, b.host_indptr)
+            and np.array_equal(a.host_indices, b.host_indices)
+        )
+    mailbox, blocks = queue.mailbox(), len(a)
+    parallel_for(
+        queue, team_kernel("sparse/compare"), ceil_div(blocks, _PIECE), blocks,
+        a=a, b=b, blocks=blocks, piece=_PIECE, mailbox=mailbox,
+    )  # fmt: skip
+    return bool(queue.collect(mailbox)[0])

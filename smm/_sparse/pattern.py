@@ -87,14 +87,10 @@ class Pattern:
         heights = self.rows.host_sizes[self.host_block_rows]
         return starts_of(heights * self.columns.host_sizes[self.host_indices])
 
-    def matches(self, other: "Pattern") -> bool:
-        return self is other or (
-            (len(self), self.elements) == (len(other), other.elements)
-            and self.rows.matches(other.rows)
-            and self.columns.matches(other.columns)
-            and np.array_equal(self.host_indptr, other.host_indptr)
-            and np.array_equal(self.host_indices, other.host_indices)
-        )
+    @property
+    def has_host_copy(self) -> bool:
+        """Whether `host_indptr` and `host_indices` need no wait."""
+        return "host_indptr" in vars(self) and "host_indices" in vars(self)
 
     def offsets_in_order(self, order: NDArray[Any]) -> Array:
         """Return the blocks' offsets on the device, with that of block i at place `order[i]`."""
