@@ -327,3 +327,14 @@ def test_the_bindings_stay_and_are_documented(command, tmp_path):
     assert found == (ROOT / "tests/data/bindings-1.txt").read_text().splitlines()
     words = re.findall(r"SMM_\w+|(?<=int smm_matrix_)\w+", " ".join(found))
     assert not unmentioned(words, "bindings")
+
+
+def test_the_module_for_dbcsr_stays_and_is_documented(command, tmp_path):
+    assert command("generate", "--bindings .")[0] == 0
+    module = (tmp_path / "include/smm_matrices_dbcsr.F90").read_text()
+    found = re.findall(r"function (smm_matrix_\w+)\((.*?)\)", module)
+    assert found == [
+        ("smm_matrix_from_dbcsr", "a, matrix, device"),
+        ("smm_matrix_to_dbcsr", "a, matrix"),
+    ]
+    assert not unmentioned([*dict(found), "SMM_DBCSR_MPI"], "bindings")
