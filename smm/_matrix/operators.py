@@ -234,11 +234,8 @@ def checked_alike(A: Any, B: Any) -> tuple[Values, Values]:
 
 
 def check_planned(name: str, given: Pattern, planned: Pattern) -> None:
-    if given is not planned:
-        with planned.device.matrix_queue() as queue:
-            is_equal = are_equal(queue, given, planned)
-        if not is_equal:
-            raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
+    if not are_equal(None, given, planned):
+        raise SmmValueError(f"{name} has other blocks or sizes than planned; plan again")
 
 
 def aligned(A: M, B: M) -> tuple[M, M]:

@@ -17,8 +17,11 @@ _families: WeakKeyDictionary[Pattern, int] = WeakKeyDictionary()
 _numbers = itertools.count()
 
 
-def are_equal(queue: Queue, a: Pattern, b: Pattern) -> bool:
-    """Compare sizes and blocks. That waits only if what the host knows leaves it open."""
+def are_equal(queue: Queue | None, a: Pattern, b: Pattern) -> bool:
+    """Compare sizes and blocks. That waits only if what the host knows leaves it open.
+
+    Without a queue no kernel runs: the host fetches the copies that it lacks.
+    """
     if a is b or _families.get(a, -1) == _families.get(b, -2):
         return True
     if a.elements != b.elements or len(a) != len(b):
@@ -32,8 +35,8 @@ def are_equal(queue: Queue, a: Pattern, b: Pattern) -> bool:
     return True
 
 
-def _blocks_differ(queue: Queue, a: Pattern, b: Pattern) -> bool:
-    if a.has_host_copy and b.has_host_copy:
+def _blocks_differ(queue: Queue | None, a: Pattern, b: Pattern) -> bool:
+    if queue is None or (a.has_host_copy and b.has_host_copy):
         return not (
             np.array_equal(a.host_indptr, b.host_indptr)
             and np.array_equal(a.host_indices, b.host_indices)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smm._core.errors import CompileError
-from smm._devices.device import Device, Queue
+from smm._devices.device import Device
 from smm._devices.parallel import parallel_for, team_kernel
 from smm._devices.registry import named_device
 from smm._sparse.likeness import are_equal
@@ -50,12 +50,11 @@ def has_order(pattern: Pattern, axis: int) -> bool:
     return pattern in _orders[axis]
 
 
-def product_orders(queue: Queue, a: Pattern, b: Pattern) -> tuple[Order, Order]:
+def product_orders(a: Pattern, b: Pattern) -> tuple[Order, Order]:
     """Return the orders of A's rows and B's columns. Equal symmetric patterns need one walk."""
-    rows = locality_order(a, ROWS)
-    if b not in _orders[COLUMNS] and are_equal(queue, a, b):
+    if b not in _orders[COLUMNS] and are_equal(None, a, b):
         _orders[COLUMNS].setdefault(b, locality_order(a, COLUMNS))
-    return rows, locality_order(b, COLUMNS)
+    return locality_order(a, ROWS), locality_order(b, COLUMNS)
 
 
 def pass_order(source: Pattern, axis: int, heir: Pattern, heirs_axis: int) -> None:

@@ -28,8 +28,7 @@ def survey(tally: Tally, factors: Factors, config: TileConfig) -> Tiling:
     """
     a, b, triangle = factors.a, factors.b, factors.triangle
     shared = triangle.order if triangle else None
-    orders = product_orders(tally.queue, a, b) if shared is None else (shared, shared)
-    row_order, column_order = orders
+    row_order, column_order = product_orders(a, b) if shared is None else (shared, shared)
     is_own = has_order(b, COLUMNS) and locality_order(b, COLUMNS) is column_order
     keys = (config.a, True), (config.b, is_own)
     left, right = (_panels.setdefault(x, {}).get(key) for x, key in zip((a, b), keys, strict=True))
