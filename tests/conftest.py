@@ -17,7 +17,7 @@ from emulator.hip_runtime import StandIn
 import smm
 from smm._devices import registry
 from smm._sparse import flat
-from smm._spgemm import cost, product
+from smm._spgemm import cost, product, recent
 from smm._spgemm.tiled import product as tiled
 from smm._spgemm.tiled.kernel import tile_config
 
@@ -32,6 +32,14 @@ def _own_environment(tmp_path_factory):
         patch.setenv("SMM_TUNING_DIR", str(root / "no-tables"))
         patch.delenv("SMM_DEVICE", raising=False)
         patch.delenv("SMM_NUM_THREADS", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _whole_products():
+    """A test that repeats a product under other settings must get its symbolic phase again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recent, "MOST_SIZE", 0)
         yield
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from smm._devices.device import Device, Queue, Timing
+from smm._spgemm.recent import forget_products
 
 _MOST_REPEATS = 20
 
@@ -42,12 +43,16 @@ class Method:
 def wall_milliseconds(
     device: Device, call: Callable[[], object], rounds: int, in_a_row: int = 1
 ) -> float:
-    """Return a call's median time by the wall clock, with a wait before and after each round."""
+    """Return a call's median time by the wall clock, with a wait before and after each round.
+
+    No call gains from the structure of a product that an earlier one has found.
+    """
     times = []
     for _ in range(rounds):
         device.synchronize()
         start = time.perf_counter()
         for _ in range(in_a_row):
+            forget_products()
             call()
         device.synchronize()
         times.append(time.perf_counter() - start)

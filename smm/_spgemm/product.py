@@ -17,6 +17,7 @@ from smm._sparse.triangle import Triangle
 from smm._sparse.values import Values
 from smm._spgemm import cost
 from smm._spgemm.blockwise.product import BlockwiseProduct
+from smm._spgemm.blockwise.tasks import TaskList
 from smm._spgemm.factors import (
     NO_OPS,
     Factors,
@@ -27,6 +28,7 @@ from smm._spgemm.factors import (
     with_filter,
 )
 from smm._spgemm.foresight import product_sources
+from smm._spgemm.recent import Recent, repeated, room
 from smm._spgemm.rowwise import RowwiseProduct
 from smm._spgemm.sorted import SortedProduct
 from smm._spgemm.tiled.axis import search_tiles
@@ -91,7 +93,7 @@ def multiply(
     ops: Ops = NO_OPS,
     triangle: Triangle | None = None,
 ) -> Values:
-    """Return alpha A @ B, by both phases."""
+    """Return alpha A @ B, by both phases, or with the structure of a `Recent` product."""
     product = Product(queue, a, b, threshold, pattern, ops=ops, triangle=triangle, at_once=True)
     return product(queue, a, b, alpha)
 
@@ -145,6 +147,12 @@ def _method(
     is_sorted, is_tiny = cost.sorting_pays(factors, given), cost.are_tiny(factors)
     tiles = _likely_tiles(factors, dtype, given, keep)
     likely = "sorted" if is_sorted else "rowwise" if is_tiny else tiles or "blockwise"
+    is_plain = at_once and given is None and not (threshold or factors.is_halved)
+    recent = None
+    if is_plain and not (is_sorted or tiles):
+        recent = repeated(a.pattern, b.pattern, factors, is_tiny)
+    if recent and recent.structure is not None:
+        return _again(queue, factors, recent.structure, dtype)
     device.compile_ahead(
         product_sources(
             device.target, dtype, factors, likely, is_filtered=threshold > 0,
@@ -162,13 +170,37 @@ def _method(
         outline = search_product(tally, factors) if given is None else given
         if is_tiny:
             method = RowwiseProduct(queue, factors, _finished(outline), dtype)
+            if recent and len(method.result) < room(factors):
+                recent.structure = method.result
         else:
             # For a given pattern, the cost model may yet turn tiles down.
             ready = (a, b) if at_once and given is None else None
             method = _in_tiles(tally, factors, outline, tiles, keep, ready) if tiles else None
-            method = method or BlockwiseProduct(tally, factors, outline, dtype, keep)
+            method = method or _blockwise(tally, factors, outline, dtype, keep, recent)
     inherit_orders(method.result, factors.a, factors.b)
     return method
+
+
+def _again(
+    queue: Queue, factors: Factors, structure: TaskList | Pattern, dtype: np.dtype[Any]
+) -> Method:
+    method: Method
+    if isinstance(structure, Pattern):
+        method = RowwiseProduct(queue, factors, structure, dtype)
+    else:
+        method = BlockwiseProduct(queue, factors, structure, dtype, keep=False)
+    inherit_orders(method.result, factors.a, factors.b)
+    return method
+
+
+def _blockwise(
+    tally: Tally, factors: Factors, outline: Search | Pattern, dtype: np.dtype[Any], keep: bool,
+    recent: Recent | None,
+) -> BlockwiseProduct:  # fmt: skip
+    tasks = TaskList(tally, factors, outline, dtype.itemsize, keep, room(factors) if recent else 0)
+    if recent and tasks.is_kept:
+        recent.structure = tasks
+    return BlockwiseProduct(tally.queue, factors, tasks, dtype, keep)
 
 
 def _finished(outline: Search | Pattern) -> Pattern:

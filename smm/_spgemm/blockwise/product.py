@@ -10,9 +10,6 @@ from smm._core.threads import thread_count
 from smm._devices.device import Queue
 from smm._devices.parallel import parallel_for
 from smm._grouped.cpu_kernel import packing_pays
-from smm._sparse.counting import Tally
-from smm._sparse.pattern import Pattern
-from smm._sparse.symbolic import Search
 from smm._sparse.values import Values
 from smm._spgemm.blockwise.kernels import block_sources, cpu_kernel, gpu_block_kernels
 from smm._spgemm.blockwise.tasks import TaskBatch, TaskList
@@ -27,15 +24,12 @@ class BlockwiseProduct:
     name = "blockwise"
 
     def __init__(
-        self, tally: Tally, factors: Factors, outline: Search | Pattern, dtype: np.dtype[Any],
-        keep: bool,
-    ) -> None:  # fmt: skip
-        self._factors, device = factors, tally.queue.device
-        self._tasks = TaskList(tally, factors, outline, dtype.itemsize, keep)
-        self.result = self._tasks.result
-        if keep and self._tasks.length:  # A plan's first call compiles nothing.
-            for source in block_sources(device.target, dtype, factors):
-                device.load(source)
+        self, queue: Queue, factors: Factors, tasks: TaskList, dtype: np.dtype[Any], keep: bool
+    ) -> None:
+        self._factors, self._tasks, self.result = factors, tasks, tasks.result
+        if keep and tasks.length:  # A plan's first call compiles nothing.
+            for source in block_sources(queue.device.target, dtype, factors):
+                queue.device.load(source)
 
     def __call__(self, queue: Queue, a: Values, b: Values, alpha: complex) -> Values:
         if not self._tasks.length:

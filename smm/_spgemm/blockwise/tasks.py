@@ -50,14 +50,16 @@ class TaskBatch(NamedTuple):
 class TaskList(BatchedLists[TaskBatch]):
     """With `keep`, the batches are made once if they are not too long; else anew for each use.
 
+    Without, that is so only below `most_kept` pairs. Kept batches do not refer to the factors.
     It finishes the search for its `result`, unless that pattern is given.
     """
 
     def __init__(
-        self, tally: Tally, factors: Factors, outline: Search | Pattern, itemsize: int, keep: bool
-    ) -> None:
+        self, tally: Tally, factors: Factors, outline: Search | Pattern, itemsize: int, keep: bool,
+        most_kept: int = 0,
+    ) -> None:  # fmt: skip
         queue, a, rows = tally.queue, factors.a, len(factors.a.rows)
-        device, self._factors, self._keep = queue.device, factors, keep
+        device, self._factors = queue.device, factors
         given = None if isinstance(outline, Search) else outline
         counts = outline.counts if isinstance(outline, Search) else self._bound(queue, outline)
 
@@ -83,7 +85,11 @@ class TaskList(BatchedLists[TaskBatch]):
             length, self._task_edges = tally.read(summary)[3], tally.read(stops.starts)
         pair_starts = self._starts.view(rows + 1, rows + 1)
         most = device.target.fitted.batch_products
-        super().__init__(queue, rows, pair_starts, length, most, KEPT_PAIRS * keep * bool(length))
+        most_kept = (KEPT_PAIRS if keep else most_kept) * bool(length)
+        self.is_kept = length < most_kept
+        super().__init__(queue, rows, pair_starts, length, most, most_kept)
+        if self.is_kept:
+            del self._factors
         if len(self._batches) > 1:
             self._task_starts = queue.download(self._starts.view(0, rows + 1))
 
@@ -91,7 +97,7 @@ class TaskList(BatchedLists[TaskBatch]):
         result, factors, turns = self.result, self._factors, self._turns
         is_whole = end - first == len(result.rows)
         low, high = (0, len(result)) if is_whole else self._task_starts[[first, end]].tolist()
-        allocate = queue.scratch if is_whole and not self._keep else queue.empty
+        allocate = queue.scratch if is_whole and not self.is_kept else queue.empty
         tasks = allocate((high - low, TASK_WORDS), np.int64)
         pairs = allocate((length, 2), np.uint32)
         depths = allocate(length, np.uint16) if len(factors.a.columns.distinct) > 1 else None
