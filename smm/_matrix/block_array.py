@@ -31,9 +31,10 @@ def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        each: Any
         for each in (*arguments, *options.values()):
-            if hasattr(type(each), "_take_over"):
-                return cast("Result", cast("Any", each)._take_over(function, arguments, options))
+            if _takes_over(each.__class__):
+                return cast("Result", each._take_over(function, arguments, options))
         try:
             return function(*arguments, **options)
         except MemoryError:
@@ -41,6 +42,11 @@ def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
                 raise
 
     return call
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_over(kind: type) -> bool:
+    return hasattr(kind, "_take_over")  # A class is slow to say no.
 
 
 class BlockArray(ABC):

@@ -208,11 +208,12 @@ class Matrix(BlockArray):
 
 def checked_pair(first: Any, second: Any, names: Sequence[str] = "AB") -> tuple[Values, Values]:
     """Return the values of two matrices of one kind and dtype on one device."""
-    leader = first if isinstance(first, Matrix) else second
-    kind = leader._kind if isinstance(leader, Matrix) else "BlockMatrix"
-    for name, matrix in (names[0], first), (names[1], second):
-        if not isinstance(matrix, Matrix) or matrix._kind != kind:
-            raise SmmTypeError(f"{name} has type {type(matrix).__name__}; pass a {kind}")
+    if type(first) is not type(second) or not isinstance(first, Matrix):
+        leader = first if isinstance(first, Matrix) else second
+        kind = leader._kind if isinstance(leader, Matrix) else "BlockMatrix"
+        for name, matrix in (names[0], first), (names[1], second):
+            if not isinstance(matrix, Matrix) or matrix._kind != kind:
+                raise SmmTypeError(f"{name} has type {type(matrix).__name__}; pass a {kind}")
     x, y = first._values, second._values
     check_same("device", names[0], x.pattern.device.name, names[1], y.pattern.device.name)
     check_same("dtype", names[0], x.data.dtype, names[1], y.data.dtype)

@@ -13,31 +13,35 @@ from smm._sparse import flat
 from smm._sparse.elementwise import weighted
 from smm._sparse.values import Values
 
+_REAL, _COMPLEX = np.dtype(np.float64), np.dtype(np.complex128)
+
 
 def scaled(values: Values, rows: Any, cols: Any) -> Values:
     """The result has the matrix's precision, and is complex if the matrix or a factor is."""
-    pattern, device = values.pattern, values.pattern.device
-    sides = ("rows", rows, pattern.rows.extent), ("cols", cols, pattern.columns.extent)
-    factors = [_factors(*side, device) for side in sides]
-    dtype = values.dtype
-    if any(each and each.dtype.kind == "c" for each in factors):
+    pattern, device, dtype = values.pattern, values.pattern.device, values.dtype
+    users: list[Array] = []
+    left = _factors("rows", rows, pattern.rows.extent, device, users)
+    right = _factors("cols", cols, pattern.columns.extent, device, users)
+    if (left and left.dtype.kind == "c") or (right and right.dtype.kind == "c"):
         dtype = np.promote_types(dtype, np.complex64)
-    wide = np.promote_types(dtype, np.float64)
-    users = [x for x, own in zip(factors, (rows, cols), strict=True) if x and is_device_array(own)]
+    wide = _COMPLEX if dtype.kind == "c" else _REAL
     with device.matrix_queue(None, *users) as queue:
-        widened = [
-            flat.combine(queue, x, dtype=wide) if x and x.dtype != wide else x for x in factors
-        ]
-        return weighted(queue, values, widened[0], widened[1], dtype)
+        if left and left.dtype != wide:
+            left = flat.combine(queue, left, dtype=wide)
+        if right and right.dtype != wide:
+            right = flat.combine(queue, right, dtype=wide)
+        return weighted(queue, values, left, right, dtype)
 
 
-def _factors(name: str, given: Any, count: int, device: Device) -> Array | None:
+def _factors(name: str, given: Any, count: int, device: Device, users: list[Array]) -> Array | None:
+    """Return them on the device. If they are the user's own array, that joins `users`."""
     if given is None:
         return None
-    if isinstance(given, int | float | complex):
-        raise SmmTypeError(f"{name} is {given}; pass a vector, or use {given} * A")
     if is_device_array(given) and not device.is_host:
         common_dtype(found := operand(name, given))  # The queue refuses one from another GPU.
+        users.append(found)
+    elif isinstance(given, int | float | complex):
+        raise SmmTypeError(f"{name} is {given}; pass a vector, or use {given} * A")
     else:
         found = device.upload(host_array(name, given, takes_integers=True))
     if found.shape != (count,):

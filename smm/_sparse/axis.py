@@ -36,7 +36,7 @@ class Axis:
     def classes(self) -> tuple[Sizes, ...]:
         return size_classes(self.distinct)
 
-    @property
+    @remembered
     def mean_size(self) -> float:
         return self.extent / len(self)
 

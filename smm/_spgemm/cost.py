@@ -68,11 +68,11 @@ def are_tiny(factors: Factors) -> bool:
     Only the sizes count, so that a rank's rows get the bits that the whole product would.
     """
     a, b = factors.a, factors.b
-    sizes = a.rows.distinct, a.columns.distinct, b.columns.distinct
+    m, k, n = a.rows.distinct, a.columns.distinct, b.columns.distinct
     return (
         a.device.is_host
-        and max(each[-1] for each in sizes) <= a.device.target.fitted.largest_rowwise
-        and math.prod(map(len, sizes)) <= _MOST_ROWWISE_SHAPES
+        and max(m[-1], k[-1], n[-1]) <= a.device.target.fitted.largest_rowwise
+        and len(m) * len(k) * len(n) <= _MOST_ROWWISE_SHAPES
     )
 
 

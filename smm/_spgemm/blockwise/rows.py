@@ -33,7 +33,9 @@ class Turns:
 
 
 def turns_of(device: Device, axis: Axis, locality: Order | None) -> Turns:
-    latest = _latest.setdefault(axis, deque(maxlen=_KEPT_TURNS))
-    if not (turns := next((x for x in list(latest) if x.locality is locality), None)):
-        latest.append(turns := Turns(device, axis, locality))
+    for turns in list(_latest.get(axis, ())):
+        if turns.locality is locality:
+            return turns
+    turns = Turns(device, axis, locality)
+    _latest.setdefault(axis, deque(maxlen=_KEPT_TURNS)).append(turns)
     return turns

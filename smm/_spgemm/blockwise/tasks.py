@@ -112,15 +112,20 @@ class TaskList(BatchedLists[TaskBatch]):
             cursors=allocate(high - low, np.int32), task_list=tasks, pairs=pairs, depths=depths,
         )  # fmt: skip
 
-        edges = (min(max(each, low), high) - low for each in self._task_edges)
-        shares = [
-            Share(sizes, tallest, tasks.view(start * TASK_WORDS, stop - start, TASK_WORDS))
-            for sizes, tallest, (start, stop) in zip(
-                turns.classes, turns.tallest, pairwise(edges), strict=False
-            )
-            if start < stop and not queue.device.is_host
-        ]
+        shares = [] if queue.device.is_host else self._shares(tasks, low, high)
         return TaskBatch(tasks, pairs, depths, shares)
+
+    def _shares(self, tasks: Array, low: int, high: int) -> list[Share]:
+        """Divide the tasks from number `low` up to `high` among the classes of rows."""
+        classes, tallests = self._turns.classes, self._turns.tallest
+        if len(classes) == 1:
+            return [Share(classes[0], tallests[0], tasks)] * (low < high)
+        edges = pairwise(min(max(each, low), high) - low for each in self._task_edges)
+        return [
+            Share(sizes, tallest, tasks.view(start * TASK_WORDS, stop - start, TASK_WORDS))
+            for sizes, tallest, (start, stop) in zip(classes, tallests, edges, strict=True)
+            if start < stop
+        ]
 
     def _bound(self, queue: Queue, given: Pattern) -> Array:
         """Start to count each row's blocks, and the most pairs that those can have."""
