@@ -9,8 +9,10 @@ from matrices import assert_equals, densities, mask_of, matrix, norms_of, seeds
 
 import smm
 from smm import BlockMatrix
+from smm._codegen.fitted import Fitted
 from smm._gradients.catalogue import form_for
 from smm._sparse import ordering
+from smm._spgemm import cost
 
 ROWS, INNER = [1, 4, 4, 1, 4, 1, 4, 4], [4, 3, 3, 4, 3]
 
@@ -94,6 +96,18 @@ def test_half_of_the_cta_tiles_go_in_any_numbering(request, in_tiles, name):
     whole, half = (smm.plan_matmul(A, A, hermitian=each) for each in (False, True))
     assert half._product.method._tiles.shape[0] < 0.7 * whole._product.method._tiles.shape[0]
     assert_hermitian(half(A, A), a @ a, 7 * 23)
+
+
+def test_a_triangle_goes_in_tiles_if_the_whole_would(emulated, monkeypatch):
+    A, _ = matrix(emulated, [6] * 32, [6] * 11, density=1)
+    B, names = A.T, []
+    monkeypatch.setattr(cost, "is_large", lambda *_: True)
+    for packing_cost in 1, 2, 4, 8, 16, 32, 64:
+        monkeypatch.setattr(Fitted, "packing_cost", packing_cost)
+        whole, half = (smm.plan_matmul(A, B, hermitian=x)._product.method for x in (False, True))
+        assert half.name == whole.name
+        names.append(whole.name)
+    assert set(names) == {"tiled", "blockwise"}
 
 
 def test_the_columns_take_the_order_of_each_partners_rows(emulated, in_tiles):

@@ -189,10 +189,8 @@ class Fitted:
     """For an element, in fetches: it is read and written in memory, not in the cache."""
     lookup_cost = 16
     """For a panel, in multiply-adds."""
-    listing_cost = 10
+    listing_cost = 50
     """For a pair of blocks that the blockwise method looks at, in fetches."""
-    filtered_margin = 2
-    """By the time that the filter's savings are known, the panels have been packed."""
 
 
 class Sm90(Fitted):

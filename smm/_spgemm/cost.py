@@ -132,7 +132,9 @@ def tiles_pay(
         if given is not None:  # A CTA tile is summed whole, however little of it is wanted.
             waste = max(outcome.cta_tiles / full_tiles, 1)
     tiled = waste * _tiled_cost(factors, config, left, right)
-    packing = fitted.packing_cost * (left.elements + right.elements) / terms
+    # A triangle halves neither the packing nor the blockwise method's walk over the pairs.
+    repaid_by = _terms(factors) if given is None else terms
+    packing = fitted.packing_cost * (left.elements + right.elements) / repaid_by
     return tiled + packing < _blockwise_cost(factors, config)
 
 
@@ -145,7 +147,7 @@ def filtered_tiles_pay(
     tiled = work.k_tiles / all_k_tiles * _tiled_cost(factors, config, left, right)
     blockwise = work.pairs / factors.rough_products * _blockwise_cost(factors, config)
     listing = fitted.listing_cost * factors.rough_products / _terms(factors)
-    return tiled < fitted.filtered_margin * (blockwise + listing)
+    return tiled < blockwise + listing
 
 
 def _tiled_cost(factors: Factors, config: TileConfig, left: Packing, right: Packing) -> float:
