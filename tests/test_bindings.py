@@ -114,7 +114,10 @@ def test_ranks_share_a_matrix_and_fail_together(built, tmp_path):
     lines = output_of(mpiexec, "-n", "2", program, MPIR_CVAR_ENABLE_HEAVY_YIELD="1").splitlines()
     assert sum("MPI is not running" in line for line in lines) == 2
     assert sum("on rank 1: indices[0] is 2" in line for line in lines) == 1
-    assert sum(line.startswith("-102 smm_matrix_from_blocks") for line in lines) == 6
+    assert sum("comm is MPI_COMM_NULL" in line for line in lines) == 2
+    assert sum("owners[0] is 1; it must be from 0 to 0" in line for line in lines) == 2
+    assert sum(line.startswith("-102 smm_matrix_from_blocks") for line in lines) == 10
+    assert lines.count("smm_matrix_add: b has no comm; pass a matrix with comm") == 2
     assert lines.count("0 trace 25, 2 ranks, owners 1 0, 1 block, same handler") == 2
 
 
@@ -337,6 +340,49 @@ def test_bad_blocks_are_refused_in_the_callers_terms(on_cpu, flags, changes, wor
     status, message = failure_of(on_cpu.from_blocks, **arguments)
     assert (status, words in message) == (BAD_ARGUMENT, True), message
     assert (on_cpu.dense(a) == np.eye(2)).all()
+
+
+def test_a_complex_trace_or_dot_is_never_cut_to_its_real_part(on_cpu):
+    real, z = on_cpu.matrix(np.eye(2), [2]), on_cpu.matrix(np.eye(2, dtype="complex64"), [2])
+    for name in "trace", "dot":
+        assert on_cpu.numbers(name, f"{name} imaginary", a=real, b=real) == [2, 0]
+        assert on_cpu.numbers(name, name, a=real, b=real) == [2]
+        total = ctypes.c_double(7)
+        status, message = failure_of(getattr(on_cpu, name), a=z, b=z, **{name: total})
+        assert (status, "pass imaginary" in message, total.value) == (BAD_ARGUMENT, True, 7)
+
+
+def test_refusals_name_the_callers_arguments_and_speak_no_python(on_cpu):
+    one, upper = (on_cpu.matrix(x, [1, 2]) for x in (np.eye(3), np.triu(np.ones((3, 3)))))
+    single, other = on_cpu.matrix(np.eye(3, dtype="f"), [1, 2]), on_cpu.matrix(np.eye(3), [2, 1])
+    usual = {"a": one, "b": one, "h": one, "c": Handle(), "density": Handle(), "eps": 1e-6}
+    for name, changes, words in [
+        ("inverse", {"a": upper}, ("inverse: a is not Hermitian", "pass (a + a^H) / 2")),
+        ("density", {"h": upper}, ("density: h is not Hermitian",)),
+        ("density", {"s": single}, ("s has type float32, but h has float64; use one type",)),
+        ("density", {"s": one, "inverse_sqrt": upper}, ("inverse_sqrt^H s inverse_sqrt is",)),
+        ("restrict", {"pattern": other}, ("pattern's row_sizes", "size 0, counted from 0, is")),
+        ("multiply", {"c": single, "beta": 1}, ("a has type float64, but c has float32",)),
+        ("multiply", {"c": upper, "flags": "hermitian keep_pattern"}, ("c + c^H", "hermitian out")),
+        ("multiply", {"alpha": 2j}, ("alpha is (0, 2),",)),
+        ("multiply", {"alpha": 1e-9 - 2e-7j}, ("alpha is (1e-09, -2e-07),",)),
+        ("multiply", {"op_a": "A"}, ("op_a is 'A'",)),
+    ]:
+        status, message = failure_of(getattr(on_cpu, name), **usual | changes)
+        assert (status, all(each in message for each in words)) == (BAD_ARGUMENT, True), message
+
+
+@pytest.mark.parametrize("launcher_binds", [False, True])
+def test_a_call_has_all_of_openmps_cores_and_gives_the_binding_back(
+    built, tmp_path, launcher_binds
+):
+    if len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        pytest.skip("needs two cores")
+    given = cores[1:2] if launcher_binds else cores[:2]
+    program = compile_program(built, "gcc", PROGRAMS / "bound.c", tmp_path / "bound", "-fopenmp")
+    command = shutil.which("taskset"), "-c", ",".join(map(str, given)), program
+    output = output_of(*command, OMP_PROC_BIND="true", OMP_PLACES="threads")
+    assert output == f"status 0; cores before 1, during {len(given)}, after 1\n"
 
 
 def test_a_missing_device_has_its_own_status(on_cpu):

@@ -19,9 +19,9 @@ def built(
     device: str | None, base: int, *, column_major: bool,
 ) -> BlockMatrix:  # fmt: skip
     """Return a copy of the caller's matrix. A message counts as the caller does."""
-    _check_range("row_sizes", row_sizes, 1, MAX_DIMENSION, base)
-    _check_range("col_sizes", col_sizes, 1, MAX_DIMENSION, base)
-    _check_range("indices", indices, base, len(col_sizes) - 1 + base, base)
+    check_range("row_sizes", row_sizes, 1, MAX_DIMENSION, base)
+    check_range("col_sizes", col_sizes, 1, MAX_DIMENSION, base)
+    check_range("indices", indices, base, len(col_sizes) - 1 + base, base)
     ends = int(indptr[0]), int(indptr[-1])
     if ends != (base, len(indices) + base) or np.any(indptr[1:] < indptr[:-1]):
         raise SmmValueError(
@@ -72,7 +72,7 @@ def _reordered(matrix: BlockMatrix, *, was_column_major: bool) -> BlockMatrix:
         return BlockMatrix(values.moved(queue, pattern, pattern.offsets, transposes=True))
 
 
-def _check_range(name: str, values: Indices, low: int, high: int, base: int) -> None:
+def check_range(name: str, values: Indices, low: int, high: int, base: int) -> None:
     if len(values) and (values.min() < low or values.max() > high):
         place = int(np.argmax((values < low) | (values > high)))
         element = f"{name}({place + 1})" if base else f"{name}[{place}]"

@@ -7,7 +7,8 @@ from typing import Any
 
 from smm._bindings.declaration import Function
 from smm._bindings.interface import FUNCTIONS, STATUSES, VERSION
-from smm._core.errors import SmmError, SmmValueError
+from smm._bindings.wording import reworded
+from smm._core.errors import SmmError, SmmTypeError, SmmValueError
 from smm._core.version import __version__
 from smm._distributed.communicator import communicator_of
 
@@ -29,7 +30,9 @@ def _enter(name: bytes, arguments: int, fail: Callable[[int, bytes], int]) -> in
             raise SmmError(f"there is no such function; {_REMEDY}")
         _run(function, function.unpack(ctypes.string_at(arguments, function.layout.size)))
     except BaseException as error:
-        text = str(error) if isinstance(error, SmmError) else repr(error)
+        text = str(error) if isinstance(error, SmmError) else f"{type(error).__name__}: {error}"
+        if isinstance(error, SmmValueError | SmmTypeError):
+            text = reworded(FUNCTIONS[name.decode()], text)
         status = next(each for each, kinds in STATUSES.items() if isinstance(error, kinds))
         return fail(status.code, b"smm_matrix_%s: %s" % (name, text.encode(errors="replace")))
     return 0

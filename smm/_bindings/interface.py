@@ -47,6 +47,7 @@ Factor = Annotated[complex, kinds.Factor()]
 Letter = Annotated[str, kinds.Letter()]
 Switch = Annotated[bool, kinds.Switch()]
 GivenReal = Annotated[Any, kinds.Output("double", "real(c_double)", ctypes.c_double)]
+ImaginaryPart = Annotated[Any, kinds.ImaginaryPart("double", "real(c_double)", ctypes.c_double)]
 GivenInt = Annotated[Any, kinds.Output("int", "integer(c_int)", ctypes.c_int)]
 GivenLong = Annotated[Any, kinds.Output("int64_t", "integer(c_int64_t)", ctypes.c_int64)]
 
@@ -78,6 +79,8 @@ def from_blocks(
     """
     if comm is None and owners is not None:
         raise SmmValueError("owners is given without comm; pass both")
+    if owners is not None:
+        blocks.check_range("owners", owners, 0, comm.size - 1, int(one_based))
     if comm is not None and not (on_device and data.nbytes):
         device = own_device(communicator_of(comm), device).name
     csr = row_sizes, col_sizes, indptr, indices, data
@@ -191,7 +194,7 @@ def multiply(
 
 @exported
 def add(a: Matrix, b: Matrix, c: Result, alpha: Factor = 1, beta: Factor = 1) -> None:
-    """c = alpha a + beta b."""
+    """c = alpha a + beta b. A complex factor makes the sum of real matrices complex."""
     c.put(functions.add(a, b, alpha=alpha, beta=beta))
 
 
@@ -220,17 +223,24 @@ def restrict(a: Matrix, pattern: Matrix, c: Result) -> None:
 
 
 @exported
-def trace(a: Matrix, trace: GivenReal, imaginary: GivenReal = None) -> None:
-    """The sum of the diagonal, as its real and imaginary parts."""
-    total = a.trace()
-    trace.value, imaginary.value = total.real, total.imag
+def trace(a: Matrix, trace: GivenReal, imaginary: ImaginaryPart = None) -> None:
+    """The sum of the diagonal. Complex matrices need imaginary, for its imaginary part."""
+    _give_parts(a.trace(), trace, imaginary)
 
 
 @exported
-def dot(a: Matrix, b: Matrix, dot: GivenReal, imaginary: GivenReal = None) -> None:
-    """The sum of conj(a) b over all elements, as its real and imaginary parts."""
-    total = functions.vdot(a, b)
-    dot.value, imaginary.value = total.real, total.imag
+def dot(a: Matrix, b: Matrix, dot: GivenReal, imaginary: ImaginaryPart = None) -> None:
+    """The sum of conj(a) b over all elements. Complex matrices need imaginary, as for the trace."""
+    _give_parts(functions.vdot(a, b), dot, imaginary)
+
+
+def _give_parts(total: complex, real: Any, imaginary: Any) -> None:
+    """The type decides and not the value, so that rounding cannot make a program fail."""
+    if imaginary is not None:
+        imaginary.value = total.imag
+    elif isinstance(total, complex):
+        raise SmmValueError("a is complex; pass imaginary too, for the imaginary part")
+    real.value = total.real
 
 
 @exported

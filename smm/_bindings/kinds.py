@@ -196,6 +196,13 @@ class Output(Kind):
         return self.form() if found is None else found
 
 
+class ImaginaryPart(Output):
+    """Python gets None where the caller wants none, since that suits only a real matrix."""
+
+    def value(self, own: Parameter, given: Given) -> Any:
+        return _at(self.form, own, given)
+
+
 class Comm(Kind):
     """A communicator as Fortran has it, which is an integer in every MPI."""
 

@@ -22,4 +22,6 @@ def communicator(number: int) -> Any:
             "comm is given, but MPI is not running; call smm between MPI_Init and MPI_Finalize, "
             f"and link the MPI that mpi4py has, which is {MPI.get_vendor()[0]}"
         )
-    return MPI.Intracomm.f2py(number)
+    if not (comm := MPI.Intracomm.f2py(number)):
+        raise SmmValueError("comm is MPI_COMM_NULL; call only on the ranks of a communicator")
+    return comm

@@ -26,12 +26,18 @@ int main(void) {
     MPI_Comm_split(MPI_COMM_WORLD, 0, -rank, &reversed);
     MPI_Comm_rank(reversed, &rank);
     const int comm = MPI_Comm_c2f(reversed);
+    build(&a, rank, MPI_Comm_c2f(MPI_COMM_NULL));
+    build(&a, rank, MPI_Comm_c2f(MPI_COMM_SELF));
     build(&a, 2 * rank, comm);
     build(rank ? &a : NULL, rank, comm);
 
     int status = build(&a, rank, comm), blocks, ranks, found[2], rows[2], columns[2];
     double trace;
     status |= smm_matrix_multiply(a, a, &a, 1, 0, 'N', 'N', 0, 0);
+    smm_matrix plain = {0};
+    status |= smm_matrix_from_blocks(&plain, 2, sizes, 2, sizes, (int[3]){0}, 0, NULL, SMM_MATRIX_FLOAT64, 0, NULL,
+                                     NULL, NULL, NULL, 0);
+    if (smm_matrix_add(a, plain, &a, 1, 1)) dprintf(1, "%s\n", smm_matrix_message());
     status |= smm_matrix_trace(a, &trace, NULL);
     status |= smm_matrix_info(a, NULL, NULL, NULL, &blocks, NULL, NULL, &ranks);
     status |= smm_matrix_sizes(a, 2, rows, 2, columns, found);
