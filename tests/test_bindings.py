@@ -221,11 +221,23 @@ def test_a_call_is_done_with_device_memory_when_it_returns(built, driver):
     c.free(a=a)
 
 
-def test_a_matrix_is_a_copy_of_the_callers_data(on_cpu):
-    arguments = on_cpu.csr(np.ones((2, 2)), [2])
+@pytest.mark.parametrize("flags", ["", "column_major"])
+def test_a_matrix_is_a_copy_of_the_callers_data(on_cpu, flags):
+    arguments = on_cpu.csr(np.ones((2, 2)), [2], None, flags)
     on_cpu.from_blocks(a=(a := Handle()), **arguments)
     arguments["data"][:], arguments["row_sizes"][:], arguments["indices"][:] = 7, 7, 7
     assert (on_cpu.dense(a) == np.ones((2, 2))).all()
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_column_major_complex_data_needs_only_the_alignment_of_its_parts(on_cpu, dtype):
+    dense = blocky([23], [24], dtype, seed=1) + 1
+    arguments = on_cpu.csr(dense, [23], [24], "column_major")
+    data = np.zeros(2 * dense.size + 2, dense.real.dtype)[1:-1].view(dtype)
+    data[:], arguments["data"] = arguments["data"], data
+    on_cpu.from_blocks(a=(a := Handle()), **arguments)
+    on_cpu.to_blocks(a=on_cpu.result("scale", a=a, alpha=2), **arguments)
+    np.testing.assert_array_equal(data, 2 * dense.ravel("F"))
 
 
 def test_each_operation_agrees_with_numpy(on_cpu):
@@ -393,8 +405,10 @@ def test_a_missing_device_has_its_own_status(on_cpu):
 @pytest.mark.parametrize(
     "changes", [{"block_rows": 1}, {"blocks": 1}, {"elements": 1}, {"type": 1}]
 )
-def test_arrays_that_cannot_take_a_matrix_stay_as_they_were(on_cpu, changes):
-    a, room = on_cpu.matrix(np.eye(2), [1, 1]), on_cpu.csr(np.full((2, 2), 7.0), [1, 1])
+@pytest.mark.parametrize("flags", ["", "column_major"])
+def test_arrays_that_cannot_take_a_matrix_stay_as_they_were(on_cpu, changes, flags):
+    a = on_cpu.matrix(np.eye(2), [1, 1])
+    room = on_cpu.csr(np.full((2, 2), 7.0), [1, 1], None, flags)
     assert failure_of(on_cpu.to_blocks, a=a, **room | changes)[0] == BAD_ARGUMENT
     assert (*room["indptr"], *room["indices"], *room["data"]) == (0, 2, 4, 1, 0, 1, 0, 7, 7, 7, 7)
     on_cpu.to_blocks(a=a, **room)

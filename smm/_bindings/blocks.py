@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from smm._core.arrays import Array
 from smm._core.errors import SmmIndexError, SmmTypeError, SmmValueError
+from smm._core.libraries import look_at
 from smm._core.limits import MAX_DIMENSION
+from smm._matrix import conversions
 from smm._matrix.matrix import BlockMatrix
 from smm._sparse.values import Values
 
@@ -28,11 +31,12 @@ def built(
             f"indptr goes from {ends[0]} to {ends[1]}; for the {len(indices)} blocks of indices "
             f"it must rise from {base} to {len(indices) + base}, and never fall"
         )
-    indptr, indices = indptr - base, indices - base
+    csr = row_sizes, col_sizes, indptr - base, indices - base
+    copy = not (column_major and isinstance(data, np.ndarray))  # Reordering makes one anyway.
     try:
-        matrix = BlockMatrix.from_blocks(row_sizes, col_sizes, indptr, indices, data, device=device)
+        matrix = BlockMatrix(conversions.from_blocks(*csr, data, device, copy=copy))
     except SmmValueError:
-        _check_blocks(row_sizes, col_sizes, indptr, indices, data.shape[0], base)
+        _check_blocks(*csr, data.shape[0], base)
         raise
     return _reordered(matrix, was_column_major=True) if column_major else matrix
 
@@ -44,22 +48,27 @@ def read_back(
     """Write to the front of the caller's arrays, or to none of them."""
     if data.dtype != matrix.dtype:
         raise SmmTypeError(f"data has the type {data.dtype}, but the matrix has {matrix.dtype}")
-    rows, blocks = len(matrix.row_sizes), matrix.nblocks
+    pattern = matrix._values.pattern
+    rows, blocks = len(pattern.rows), len(pattern)
     needs = ("indptr", indptr, rows + 1), ("indices", indices, blocks)
-    for name, array, length in (*needs, ("data", data, matrix._values.pattern.elements)):
+    for name, array, length in (*needs, ("data", data, pattern.elements)):
         if array.shape[0] < length:
             raise SmmValueError(
                 f"{name} has room for {array.shape[0]} values, but the matrix has {length}; "
                 "smm_matrix_info tells how many"
             )
-    if column_major:
-        matrix = _reordered(matrix, was_column_major=False)
-    _, _, own_indptr, own_indices, _ = matrix.to_blocks(out=data)
+    own_indptr, own_indices = pattern.host_indptr, pattern.host_indices
+    if column_major and pattern.device.is_host and isinstance(data, np.ndarray):
+        _reordered(matrix, look_at(data[: pattern.elements]), was_column_major=False)
+    else:
+        (_reordered(matrix, was_column_major=False) if column_major else matrix).to_blocks(out=data)
     indptr[: rows + 1] = own_indptr + base
     np.add(own_indices, base, out=indices[:blocks])
 
 
-def _reordered(matrix: BlockMatrix, *, was_column_major: bool) -> BlockMatrix:
+def _reordered(
+    matrix: BlockMatrix, into: Array | None = None, *, was_column_major: bool
+) -> BlockMatrix:
     """Return the same pattern, with the elements of each block in the other order."""
     pattern = source = matrix._values.pattern
     if was_column_major:  # Such a block is its transpose, row-major.
@@ -69,7 +78,7 @@ def _reordered(matrix: BlockMatrix, *, was_column_major: bool) -> BlockMatrix:
         )  # fmt: skip
     with matrix._queue() as queue:
         values = Values(source, matrix._values.data)
-        return BlockMatrix(values.moved(queue, pattern, pattern.offsets, transposes=True))
+        return BlockMatrix(values.moved(queue, pattern, pattern.offsets, into, transposes=True))
 
 
 def check_range(name: str, values: Indices, low: int, high: int, base: int) -> None:

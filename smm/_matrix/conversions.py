@@ -51,13 +51,14 @@ def from_dense(dense: Any, row_sizes: Any, col_sizes: Any, eps: Any, device: str
 
 
 def from_blocks(
-    row_sizes: Any, col_sizes: Any, indptr: Any, indices: Any, data: Any, device: str | None
-) -> Values:
+    row_sizes: Any, col_sizes: Any, indptr: Any, indices: Any, data: Any, device: str | None,
+    *, copy: bool = True,
+) -> Values:  # fmt: skip
     home, found = placed("data", data, device)
     rows, columns = make_axes(home, row_sizes, col_sizes)
     indices = checked_indices("indices", indices, columns, "block columns")
     block_rows = block_rows_of(flat_integers("indptr", indptr), len(rows), len(indices))
-    values = in_order(home, rows, columns, block_rows, indices, "data", data, found)
+    values = in_order(home, rows, columns, block_rows, indices, "data", data, found, copy=copy)
     if len(values.pattern) < len(indices):
         sorted_once(block_rows, indices, columns)  # It names the repeated block.
     return values
@@ -76,14 +77,17 @@ def sorted_once(
 
 def in_order(
     device: Device, rows: Axis, columns: Axis, block_rows: NDArray[np.int64],
-    indices: NDArray[np.int64], name: str, given: Any, found: Array,
+    indices: NDArray[np.int64], name: str, given: Any, found: Array, *, copy: bool = True,
 ) -> Values:  # fmt: skip
-    """Return a copy of a user's placed data, with its blocks sorted and the repeats added up."""
+    """Return a user's placed data, with its blocks sorted and the repeats added up.
+
+    Without `copy`, data that is in order already may stay the user's.
+    """
     above, below = block_rows[:-1], block_rows[1:]
     if np.all((above < below) | (above == below) & (indices[:-1] < indices[1:])):
         pattern = Pattern.from_host(device, rows, columns, block_rows, indices)
         check_elements(name, found, pattern.elements)
-        return Values(pattern, kept(device, given, found, copy=True))
+        return Values(pattern, kept(device, given, found, copy=copy))
     offsets = starts_of(rows.host_sizes[block_rows] * columns.host_sizes[indices])
     check_elements(name, found, int(offsets[-1]))
     with queue_for(device, given, found) as queue:

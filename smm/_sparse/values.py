@@ -60,9 +60,12 @@ class Values:
             self._norms = norms
         return norms
 
-    def moved(self, queue: Queue, pattern: Pattern, offsets: Array, **settings: bool) -> "Values":
+    def moved(
+        self, queue: Queue, pattern: Pattern, offsets: Array, into: Array | None = None, /,
+        **settings: bool,
+    ) -> "Values":  # fmt: skip
         """Return the blocks, each at its offset in another pattern. See sparse/move.j2."""
-        result = Values.empty(queue, pattern, self.dtype)
+        result = Values.empty(queue, pattern, self.dtype) if into is None else Values(pattern, into)
         self.for_each_part(queue, "sparse/move", settings, offsets=offsets, moved=result.data)
         return result
 
