@@ -20,6 +20,7 @@ from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 PIECE = 1024
 """The elements that a team takes at a time; a multiple of every vector."""
 
+_LEAST_WAVES, _LONGEST = 4, 4
 _VECTOR_BYTES, _CPU_VECTOR = 16, 8
 _FAN, _MOST_LEAVES = 64, 4096
 """Of a reduction's tree. So many teams keep a GPU's memory busy."""
@@ -46,11 +47,19 @@ def fill(
 ) -> None:  # fmt: skip
     """Start sparse/combine.j2. Without a vector, `walk` has its arguments for blocks."""
     elements = result.shape[0]
+    piece = PIECE if vector or operation == "weighted" else long_piece(queue.device, elements)
     parallel_for(
         queue, _kernel("sparse/combine", result.dtype, x.dtype, operation, vector),
-        ceil_div(elements, PIECE), elements, elements=elements, piece=PIECE, data=result, x=x, y=y,
+        ceil_div(elements, piece), elements, elements=elements, piece=piece, data=result, x=x, y=y,
         alpha_re=alpha.real, alpha_im=alpha.imag, beta_re=beta.real, beta_im=beta.imag, **walk,
     )  # fmt: skip
+
+
+def long_piece(device: Device, elements: int) -> int:
+    """Return a piece for a copy of blocks. Longer ones spare searches, if a GPU still has waves."""
+    if device.is_host:
+        return PIECE
+    return PIECE * min(elements // (PIECE * _LEAST_WAVES * device.resident_warps) or 1, _LONGEST)
 
 
 def norm(queue: Queue, x: Array) -> float:
