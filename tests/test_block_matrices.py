@@ -232,6 +232,17 @@ def test_filter_and_from_dense_leave_out_the_blocks_below_eps(backend):
         assert_equals(each, a * np.repeat(np.repeat(norms >= 0.05, FEW, 0), MANY, 1))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_filter_goes_by_the_exact_norms_and_leaves_them_as_they_are(backend, pieces, dtype):
+    sizes = [1, 4, 2, 1, 3] * 3
+    A, _ = matrix(backend, sizes, sizes, dtype, decades=3)
+    norms = A.block_norms()
+    for eps in np.sort(norms)[[5, len(norms) // 2, -5]]:
+        fresh = A * 1
+        np.testing.assert_allclose(fresh.filter(eps).block_norms(), norms[norms >= eps])
+        np.testing.assert_array_equal(fresh.block_norms(), norms)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_trace_and_gershgorin_where_the_diagonal_crosses_blocks(backend, dtype):
     A, a = matrix(backend, FEW, [1, 20, 11, 9], dtype, 0.7)

@@ -114,7 +114,7 @@ def union_pattern(queue: Queue, a: Pattern, b: Pattern) -> Pattern:
 
 def filtered_pattern(queue: Queue, values: Values, eps: float) -> Pattern:
     """Return the blocks whose norm is not below eps. That includes those with a NaN."""
-    kept = _selection(queue, values.pattern, None, values.norms(queue), eps)
+    kept = _selection(queue, values.pattern, None, values.norms(queue, eps), eps)
     inherit_orders(kept, values.pattern, values.pattern)
     return kept
 

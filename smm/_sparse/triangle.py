@@ -43,7 +43,7 @@ class Triangle:
     def mirrored(self, queue: Queue, values: Values, eps: float) -> Values:
         """Return the Hermitian matrix with these values in the triangle, but for small blocks."""
         if eps > 0:
-            whole = self._chosen(queue, values.pattern, 2, values.norms(queue), eps)
+            whole = self._chosen(queue, values.pattern, 2, values.norms(queue, eps), eps)
         else:
             whole = self.whole_of(queue, values.pattern)
         result = Values.empty(queue, whole, values.dtype)

@@ -50,13 +50,17 @@ class Values:
         pattern, kernel = self.pattern, team_kernel(template, self.dtype, **settings or {})
         _over_parts(queue, kernel, pattern, len(pattern), pattern.elements, self.data, **given)
 
-    def norms(self, queue: Queue) -> Array:
-        """Return each block's Frobenius norm, in double precision."""
+    def norms(self, queue: Queue, enough: float = 0) -> Array:
+        """Return each block's Frobenius norm, in double precision.
+
+        A positive `enough` may stand in for any norm above it, which spares reading that block.
+        """
         if self._norms is not None:
             return self._norms
         pattern, kernel = self.pattern, team_kernel("sparse/norms", self.dtype)
-        norms = block_norms(queue, kernel, pattern, len(pattern), pattern.elements, self.data)
-        if not (self.data.is_replayed or norms.is_replayed):
+        sizes = len(pattern), pattern.elements
+        norms = block_norms(queue, kernel, pattern, *sizes, self.data, enough)
+        if not (enough or self.data.is_replayed or norms.is_replayed):
             self._norms = norms
         return norms
 
@@ -71,8 +75,9 @@ class Values:
 
 
 def block_norms(
-    queue: Queue, kernel: TeamKernel, layout: Any, blocks: int, elements: int, data: Array
-) -> Array:
+    queue: Queue, kernel: TeamKernel, layout: Any, blocks: int, elements: int, data: Array,
+    enough: float = 0,
+) -> Array:  # fmt: skip
     """Start a form of sparse/norms.j2, given the `Layout` of sparse/parts.j2 that it takes."""
     norms, pieces = queue.empty(blocks, np.float64), ceil_div(elements, flat.PIECE)
     is_split = blocks and layout.rows.distinct[-1] * layout.columns.distinct[-1] > flat.PIECE
@@ -80,7 +85,8 @@ def block_norms(
         "later_norms": queue.empty(pieces, np.float64) if is_split else None,
         "later_blocks": queue.zeros(pieces, np.int64) if is_split else None,
     }
-    _over_parts(queue, kernel, layout, blocks, elements, data, norms=norms, **later)
+    enough = 0 if is_split else enough
+    _over_parts(queue, kernel, layout, blocks, elements, data, norms=norms, enough=enough, **later)
     if is_split:
         joining = team_kernel("sparse/join_norms")
         parallel_for(queue, joining, pieces, pieces, norms=norms, pieces=pieces, **later)
