@@ -10,6 +10,7 @@ from smm._core.integers import ceil_div
 from smm._devices.device import Device, Queue
 from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._sparse.axis import check_block_count
+from smm._sparse.flat import long_piece
 from smm._sparse.ordering import COLUMNS, ROWS, Order, inherit_orders, pass_order
 from smm._sparse.pattern import Pattern
 from smm._sparse.symbolic import pattern_of_keys
@@ -49,8 +50,9 @@ class Triangle:
         result = Values.empty(queue, whole, values.dtype)
         if whole:
             values.for_each_part(
-                queue, "sparse/triangle/mirror", ranks=self.ranks, whole=whole, mirrored=result.data
-            )
+                queue, "sparse/triangle/mirror", ranks=self.ranks, whole=whole,
+                mirrored=result.data, piece=long_piece(queue.device, values.pattern.elements),
+            )  # fmt: skip
         return result
 
     def _chosen(

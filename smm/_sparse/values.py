@@ -95,9 +95,10 @@ def block_norms(
 
 def _over_parts(
     queue: Queue, kernel: TeamKernel, layout: Any, blocks: int, elements: int, data: Array, /,
-    **given: Any,
+    piece: int = 0, **given: Any,
 ) -> None:  # fmt: skip
+    piece = piece or flat.PIECE
     parallel_for(
-        queue, kernel, ceil_div(elements, flat.PIECE), elements, pattern=layout, blocks=blocks,
-        elements=elements, piece=flat.PIECE, data=data, **given,
+        queue, kernel, ceil_div(elements, piece), elements, pattern=layout, blocks=blocks,
+        elements=elements, piece=piece, data=data, **given,
     )  # fmt: skip
