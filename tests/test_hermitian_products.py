@@ -53,6 +53,16 @@ def test_a_filter_keeps_its_bound(home):
     assert smm.matmul(A, A.T, eps=1e4, hermitian=True).nblocks == 0
 
 
+@pytest.mark.parametrize("eps", [0, 1e-3])
+def test_masks_and_a_sort_find_the_same_whole(backend, pieces, monkeypatch, eps):
+    A, a = matrix(backend, [1, 2, 1] * 14, INNER, density=0.3, decades=4)
+    by_masks = smm.matmul(A, A.T, eps=eps, hermitian=True)
+    assert abs(by_masks.to_dense() - a @ a.T).max() <= 2 * eps + 1e-13
+    monkeypatch.setattr(backend.target.fitted, "most_mask_words", 0)
+    by_sorting = smm.matmul(A, A.T, eps=eps, hermitian=True)
+    np.testing.assert_equal(by_sorting.to_blocks(), by_masks.to_blocks())
+
+
 def test_a_plan_computes_half_of_the_blocks(home):
     A, a = matrix(home, ROWS, INNER, density=1)
     plan = smm.plan_matmul(A, B := A.T, hermitian=True)

@@ -30,6 +30,8 @@ class Marker(NamedTuple):
     kernel: TeamKernel
     arguments: dict[str, Any]
     work: int
+    crosses: bool = False
+    """Whether a launch without counts comes first, and marks in any row. It needs `has_masks`."""
 
 
 class Search:
@@ -44,13 +46,10 @@ class Search:
         queue, count = tally.queue, len(rows)
         self._allocate = queue.scratch if is_scratch else queue.empty
         self._tally, self._axes, self._marker = tally, (rows, columns), marker
-        fitted, groups = queue.device.target.fitted, ceil_div(len(columns), 32 * 32)
-        self._tops = ceil_div(groups, 32)
-        self._pitch = round_up(_HEADER_WORDS + self._tops + _GROUP_WORDS * groups, 2)
+        fitted = queue.device.target.fitted
+        self._tops, self._pitch = _mask_words(columns)
         self._masks, parts = None, 1
-        # Masks for all rows spare the second marking, but may outgrow the work.
-        most_words = min(max(marker.work, _LEAST_MASK_WORDS), fitted.most_mask_words)
-        if 0 < count * self._pitch <= most_words:
+        if has_masks(queue.device, rows, columns, marker.work):
             self._masks = queue.scratch_zeros(count * self._pitch, np.uint32)
             parts = min(fitted.marking_teams, marker.work // _LEAST_PART_WORK) // count or 1
         self.counts = queue.scratch((3, count), np.int64)
@@ -58,7 +57,10 @@ class Search:
         self.starts = self._allocate((3, count + 1), np.int64)
         self._summary = tally.take(5)
         self._found: Pattern | None = None
-        self._run(parts, starts=None, block_rows=None, indices=None, offsets=None)
+        unwritten = dict.fromkeys(("starts", "block_rows", "indices", "offsets"))
+        if marker.crosses:
+            self._run(parts, None, **unwritten)
+        self._run(parts, self.counts, **unwritten)
         add_up(queue, self.counts, self.starts, self._summary)
 
     @property
@@ -76,14 +78,14 @@ class Search:
             self._found = new = _new_pattern(device, self._allocate, *self._axes, indptr, *sizes)
             if blocks:
                 self._run(
-                    1, starts=self.starts, block_rows=new.block_rows, indices=new.indices,
-                    offsets=new.offsets,
+                    1, self.counts, starts=self.starts, block_rows=new.block_rows,
+                    indices=new.indices, offsets=new.offsets,
                 )  # fmt: skip
             self._masks = None
         return self._found
 
-    def _run(self, parts: int, **given: Any) -> None:
-        (rows, columns), (kernel, arguments, work) = self._axes, self._marker
+    def _run(self, parts: int, counts: Array | None, **given: Any) -> None:
+        (rows, columns), (kernel, arguments, work, _) = self._axes, self._marker
         queue, pitch = self._tally.queue, self._pitch
         if queue.device.is_host and not (self._masks or given["starts"]):
             pitch = len(columns)  # A stamp for each.
@@ -91,8 +93,21 @@ class Search:
             queue, kernel, len(rows) * parts, work + len(rows),
             scratch_bytes=0 if self._masks else 4 * pitch, masks=self._masks,
             pitch=pitch, tops=self._tops, parts=parts, row_count=len(rows),
-            heights=rows.sizes, widths=columns.sizes, counts=self.counts, **given, **arguments,
+            heights=rows.sizes, widths=columns.sizes, counts=counts, **given, **arguments,
         )  # fmt: skip
+
+
+def has_masks(device: Device, rows: Axis, columns: Axis, work: int) -> bool:
+    """Tell whether all rows get one. They spare a second marking, but can outgrow the work."""
+    most_words = min(max(work, _LEAST_MASK_WORDS), device.target.fitted.most_mask_words)
+    return 0 < len(rows) * _mask_words(columns)[1] <= most_words
+
+
+def _mask_words(columns: Axis) -> tuple[int, int]:
+    """Return those of a row's tops, and of its whole mask."""
+    groups = ceil_div(len(columns), 32 * 32)
+    tops = ceil_div(groups, 32)
+    return tops, round_up(_HEADER_WORDS + tops + _GROUP_WORDS * groups, 2)
 
 
 def compile_beside_marking(queue: Queue, kernel: TeamKernel) -> None:

@@ -10,14 +10,17 @@ from smm._core.integers import ceil_div
 from smm._devices.device import Device, Queue
 from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._sparse.axis import check_block_count
+from smm._sparse.counting import Tally
 from smm._sparse.flat import long_piece
 from smm._sparse.ordering import COLUMNS, ROWS, Order, inherit_orders, pass_order
 from smm._sparse.pattern import Pattern
-from smm._sparse.symbolic import pattern_of_keys
+from smm._sparse.symbolic import Marker, Search, has_masks, pattern_of_keys
 from smm._sparse.values import Values
 from smm._stacks.sorting import ascending_order
 
 _BLOCKS_AT_ONCE = 128
+_SORTED_BLOCK_WORDS = 32
+"""So many words of masks cost less than a block does in a sort."""
 
 
 class Triangle:
@@ -61,24 +64,32 @@ class Triangle:
     ) -> Pattern:  # fmt: skip
         if not (blocks := len(pattern)):
             return pattern
-        check_block_count(copies * blocks)
-        axes, side = (pattern.rows, pattern.columns), len(pattern.rows)
-        keys = queue.scratch(copies * blocks, np.int64)
-        parallel_for(
-            queue, team_kernel("sparse/triangle/key_blocks"), ceil_div(blocks, _BLOCKS_AT_ONCE),
-            blocks, pattern=pattern, blocks=blocks, piece=_BLOCKS_AT_ONCE, side=side,
-            ranks=self.ranks, norms=norms, eps=eps, keys=keys,
-            mirrors=keys.view(blocks, blocks) if copies == 2 else None,
-        )  # fmt: skip
-        if queue.device.is_host:
-            ordered = np.sort(queue.download(keys))
-            kept = ordered[: np.searchsorted(ordered, side**2)]
-            chosen = Pattern.from_host(queue.device, *axes, *np.divmod(kept, side))
+        axes, work = (pattern.rows, pattern.columns), _SORTED_BLOCK_WORDS * blocks
+        given = {"pattern": pattern, "ranks": self.ranks, "norms": norms, "eps": eps}
+        if not queue.device.is_host and has_masks(queue.device, *axes, work):
+            marker = Marker(team_kernel("sparse/triangle/mark_whole"), given, work, copies == 2)
+            chosen = Search(Tally(queue), *axes, marker).finish()
         else:
-            chosen = pattern_of_keys(queue, *axes, keys, ascending_order(queue, keys, side**2))
+            chosen = _by_sorting(queue, pattern, copies, given)
         inherit_orders(chosen, pattern, pattern)
         pass_order(chosen, ROWS, chosen, COLUMNS)
         return chosen
+
+
+def _by_sorting(queue: Queue, pattern: Pattern, copies: int, given: dict[str, Any]) -> Pattern:
+    axes, side, blocks = (pattern.rows, pattern.columns), len(pattern.rows), len(pattern)
+    check_block_count(copies * blocks)
+    keys = queue.scratch(copies * blocks, np.int64)
+    parallel_for(
+        queue, team_kernel("sparse/triangle/key_blocks"), ceil_div(blocks, _BLOCKS_AT_ONCE), blocks,
+        blocks=blocks, piece=_BLOCKS_AT_ONCE, side=side, keys=keys,
+        mirrors=keys.view(blocks, blocks) if copies == 2 else None, **given,
+    )  # fmt: skip
+    if not queue.device.is_host:
+        return pattern_of_keys(queue, *axes, keys, ascending_order(queue, keys, side**2))
+    ordered = np.sort(queue.download(keys))
+    kept = ordered[: np.searchsorted(ordered, side**2)]
+    return Pattern.from_host(queue.device, *axes, *np.divmod(kept, side))
 
 
 def _inverse(order: Order) -> Order:

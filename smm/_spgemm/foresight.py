@@ -57,8 +57,8 @@ def _helpers(
     if finds_pattern and ((is_filtered and not is_halved) or method == "sorted"):
         kernels += selection_kernels()
     if is_halved:
-        kernels += team_kernel("sparse/triangle/key_blocks"), mirror_kernel(dtype)
-        kernels += selection_kernels() * (target.platform != "c")
+        step = "key_blocks" if target.platform == "c" else "mark_whole"
+        kernels += team_kernel(f"sparse/triangle/{step}"), mirror_kernel(dtype)
     elif finds_pattern and is_filtered:  # Small blocks of the result are then dropped.
         kernels.append(team_kernel("sparse/combine", dtype))
     return [kernel(target) for kernel in kernels]
