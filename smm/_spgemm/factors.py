@@ -1,6 +1,6 @@
 """What the symbolic phase knows of A and B, and the pattern of their product."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -101,12 +101,12 @@ def check_size(factors: Factors) -> None:
 
 def search_product(
     tally: Tally, factors: Factors, axes: tuple[Axis, Axis] | None = None, *,
-    is_scratch: bool = False, **settings: int,
+    is_scratch: bool = False, arguments: dict[str, Any] | None = None, **settings: int,
 ) -> Search:  # fmt: skip
     """Start to find the pattern of A @ B. See templates/spgemm/mark_products.j2 for the weights."""
     kernel = team_kernel(
         "spgemm/mark_products", filtered=factors.is_filtered, halved=factors.is_halved, **settings
     )
-    marker = Marker(kernel, {"factors": factors}, factors.rough_products)
+    marker = Marker(kernel, {"factors": factors, **(arguments or {})}, factors.rough_products)
     rows, columns = axes or (factors.a.rows, factors.b.columns)
     return Search(tally, rows, columns, marker, is_scratch=is_scratch)

@@ -51,7 +51,7 @@ def _helpers(
     if finds_pattern or method != "rowwise":
         kernels.append(team_kernel("sparse/add_up"))
     if isinstance(method, TileConfig):
-        kernels += _tiled(dtype, method, ops, is_filtered, finds_pattern and not is_halved)
+        kernels += _tiled(dtype, method, ops, is_filtered, is_halved, finds_pattern)
     elif method == "blockwise":
         kernels += _blockwise(is_filtered, finds_pattern)
     if finds_pattern and ((is_filtered and not is_halved) or method == "sorted"):
@@ -73,8 +73,9 @@ def _blockwise(is_filtered: bool, finds_pattern: bool) -> Iterator[TeamKernel]:
 
 
 def _tiled(
-    dtype: np.dtype[Any], config: TileConfig, ops: Ops, is_filtered: bool, finds_pattern: bool
-) -> Iterator[TeamKernel]:
+    dtype: np.dtype[Any], config: TileConfig, ops: Ops, is_filtered: bool, is_halved: bool,
+    finds_pattern: bool,
+) -> Iterator[TeamKernel]:  # fmt: skip
     yield team_kernel("spgemm/tiled/mark_tiles")
     for side, op in zip((config.a, config.b), ops, strict=True):
         for step in ("survey_panels", "find_sources", *["weigh_panels"] * is_filtered):
@@ -82,7 +83,7 @@ def _tiled(
         yield team_kernel("spgemm/tiled/pack_panels", dtype, side=side, op=op, k_tile=config.k_tile)
     if finds_pattern:
         yield team_kernel(
-            "spgemm/mark_products", filtered=is_filtered, halved=False, k_tile=config.k_tile
+            "spgemm/mark_products", filtered=is_filtered, halved=is_halved, k_tile=config.k_tile
         )
     for step in ("count_k_tiles", "list_k_tiles"):
         yield team_kernel(f"spgemm/tiled/{step}", filtered=is_filtered, k_tile=config.k_tile)

@@ -231,9 +231,11 @@ def _in_tiles(
     pays = partial(cost.tiles_pay, factors, given, config, left.packing, right.packing)
     if max(left.lines, right.lines) > MAX_INDEX or not pays():
         return None
-    queue, is_whole = tally.queue, given is None and not factors.is_halved
+    queue, triangle = tally.queue, factors.triangle
+    is_in_order = not triangle or triangle.order is left.axis.host_order is right.axis.host_order
+    by_panels = given is None and is_in_order
     panels = panels_of(queue, factors, tiling)
-    tiles = search_grid(tally, panels, tiling) if is_whole else None  # It needs no blocks.
+    tiles = search_grid(tally, panels, tiling) if by_panels else None  # It needs no blocks.
     packer = ready and Packer(queue, factors, tiling, *ready, queue.scratch_zeros(2, np.uint32))
     result = _finished(outline)
     if packer:
@@ -242,7 +244,7 @@ def _in_tiles(
     grid = tiles.finish()
     if not (result and pays(cost.Outcome(result, len(grid)))):
         return None
-    k_tiles = tiles.weight if is_whole else None
+    k_tiles = tiles.weight if by_panels else None
     method = TiledProduct(tally, factors, panels, result, tiling, grid, k_tiles, keep, packer)
     if factors.is_filtered and isinstance(outline, Search):
         left_over = cost.Unskipped(outline.weight, method.rough_k_tiles)

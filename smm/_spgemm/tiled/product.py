@@ -65,18 +65,23 @@ def panels_of(queue: Queue, factors: Factors, tiling: Tiling) -> Factors:
         a_norms=a.weights(queue, factors.a, factors.a_norms),
         b_norms=b.weights(queue, factors.b, factors.b_norms),
         threshold=factors.threshold - factors.spent,
+        triangle=factors.triangle,
     )
 
 
 def search_grid(tally: Tally, panels: Factors, tiling: Tiling) -> Search:
-    """Start to find the CTA tiles of a whole product, as the product of its factors' panels.
+    """Start to find the CTA tiles of a product, as the product of its factors' panels.
 
     Its weight bounds the k-tiles, and its elements count the blocks that reach into the tiles.
     A filter skips two panels only if it skips all their blocks, so no tile of the result is missed.
+    A triangle must have the order of both axes.
     """
     config, a, b = tiling
     axes = a.axis.spans, b.axis.spans
-    return search_product(tally, panels, axes, is_scratch=True, k_tile=config.k_tile)
+    arguments = {"down": a.axis, "across": b.axis} if panels.is_halved else None
+    return search_product(
+        tally, panels, axes, is_scratch=True, arguments=arguments, k_tile=config.k_tile
+    )
 
 
 class TiledProduct(BatchedLists[dict[str, Array]]):
