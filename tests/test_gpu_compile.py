@@ -152,7 +152,7 @@ def test_each_of_nvidias_compilers_takes_stacks_and_products(which):
     sources += (batch_kernel(SM_90, A.dtype, x, "Nt", 2)[1] for x in (TRIPLET, Triplet(40, 40, 9)))
     for method in ("blockwise", "sorted", tile_config(SM_90, A.dtype, A.pattern.columns)):
         for triangle in (None, Triangle(A.pattern.device)):
-            factors = Factors(A.pattern, A.pattern, triangle=triangle)
+            factors = Factors(A.pattern, A.pattern, triangle=triangle, may_mirror=bool(triangle))
             sources += product_sources(SM_90, A.dtype, factors, method, **options)
     binary = compiler.compile("\n".join(source.text for source in dict.fromkeys(sources)))
     assert not [source.name for source in sources if source.name.encode() not in binary]
@@ -178,7 +178,8 @@ def test_the_headline_kernels_spill_nothing_on_an_h100(deterministic):
 def test_nor_do_the_kernels_of_real_block_matrices():
     dtype, sizes = np.dtype("float64"), (Sizes(5, 5), Sizes(13, 13), Sizes(23, 23))
     inner = (SimpleNamespace(mean_size=each, distinct=[each]) for each in (4, 6, 20, 23))
-    tiled = [tile_kernel(tile_config(SM_90, dtype, each)) for each in inner]
+    configs = [tile_config(SM_90, dtype, each) for each in inner]
+    tiled = [tile_kernel(each, mirrors=x) for each in configs for x in (False, True)]
     blockwise = [gpu_block_kernel(SM_90, dtype, rows, sizes, Sizes(5, 23))[1] for rows in sizes]
     assert compile_without_spills(tiled + blockwise)
 

@@ -12,6 +12,7 @@ from smm import BlockMatrix
 from smm._codegen.fitted import Fitted
 from smm._gradients.catalogue import form_for
 from smm._sparse import ordering
+from smm._sparse.triangle import Mirrored
 from smm._spgemm import cost
 
 ROWS, INNER = [1, 4, 4, 1, 4, 1, 4, 4], [4, 3, 3, 4, 3]
@@ -108,6 +109,32 @@ def test_half_of_the_cta_tiles_go_in_any_numbering(request, in_tiles, name):
     assert_hermitian(half(A, A), a @ a, 7 * 23)
 
 
+@pytest.mark.parametrize("name", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("rows", "inner", "dtype"),
+    [
+        ([5, 13, 70, 1, 23, 6] * 2, [3, 8, 5], "float64"),
+        ([5, 13, 70, 1, 23, 6] * 2, [3, 23], "float32"),
+        ([40, 5, 13, 6, 9], [4, 3, 5], "complex64"),
+        ([1] * 131, [3], "float64"),
+        ([1] * 131, [3, 32], "float64"),
+    ],
+)
+def test_tiles_store_both_triangles_as_a_copy_would(request, in_tiles, name, rows, inner, dtype):
+    device = request.getfixturevalue(name)
+    A, a = matrix(device, rows, inner, dtype, density=0.7)
+    B = BlockMatrix.from_dense(a.conj().T / 3, inner, rows, device=device.name)
+    plan = smm.plan_matmul(A, B, hermitian=True)
+    found = smm.matmul(A, B, alpha=-3, hermitian=True)
+    assert isinstance(in_tiles[0], Mirrored) and in_tiles[0].data is found._values.data
+    assert_hermitian(found, -a @ a.conj().T)
+    np.testing.assert_equal(found.to_blocks(), plan(A, B, alpha=-3).to_blocks())
+    data = A.to_blocks()[4].copy()
+    data[[0, -1]] = np.inf, np.nan
+    A = A.with_data(data)
+    np.testing.assert_equal(smm.matmul(A, B, hermitian=True).to_blocks(), plan(A, B).to_blocks())
+
+
 def test_a_triangle_goes_in_tiles_if_the_whole_would(emulated, monkeypatch):
     A, _ = matrix(emulated, [6] * 32, [6] * 11, density=1)
     B, names = A.T, []
@@ -143,3 +170,10 @@ def test_what_cannot_be_hermitian_is_refused(cpu):
     plan = smm.plan_matmul(A, A.T, hermitian=True)
     with pytest.raises(ValueError, match="has no gradients"):
         form_for(plan._handle.number.item())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("eps", [0, 1e-3])
+def test_a_hermitian_product_in_tiles_for_compute_sanitizer(cuda, in_tiles, eps):
+    A, a = matrix(cuda, [5, 13, 70, 1, 23] * 3, INNER, decades=4)
+    assert abs(smm.matmul(A, A.T, eps=eps, hermitian=True).to_dense() - a @ a.T).max() < 2e-3

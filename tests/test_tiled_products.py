@@ -260,9 +260,10 @@ def test_patterns_are_found_with_a_mask_for_each_team(gpu, in_tiles, monkeypatch
 @pytest.mark.parametrize(
     ("dtype", "mean_depth"), [("float32", 1), ("complex64", 1), ("complex128", 99)]
 )
-def test_the_kernel_compiles(arch, mean_depth, dtype):
+@pytest.mark.parametrize("mirrors", [False, True])
+def test_the_kernel_compiles(arch, mean_depth, dtype, mirrors):
     target, inner = gpu_target("cuda", arch), SimpleNamespace(distinct=INNER, mean_size=mean_depth)
-    source = tile_kernel(tile_config(target, np.dtype(dtype), inner))
+    source = tile_kernel(tile_config(target, np.dtype(dtype), inner), mirrors=mirrors)
     assert source.name.encode() in compiler_or_skip(target).build(source.text)
 
 

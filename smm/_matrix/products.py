@@ -62,7 +62,8 @@ def matmul(
     given = old.pattern if old and update.keep_pattern else None
     with A._queue(stream) as queue:
         triangle = triangle_for(queue, a, b, update.ops, given) if update.hermitian else None
-        method = partial(multiply, ops=update.ops, triangle=triangle)
+        is_final = update.beta == 0 and update.eps == 0
+        method = partial(multiply, ops=update.ops, triangle=triangle, may_mirror=is_final)
         result = update.apply(queue, a, b, old, method, triangle=triangle)
         if triangle and given:
             check_symmetric(queue, "out", given, result.pattern)

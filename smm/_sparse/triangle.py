@@ -23,6 +23,10 @@ _SORTED_BLOCK_WORDS = 32
 """So many words of masks cost less than a block does in a sort."""
 
 
+class Mirrored(Values):
+    """Values that are exactly Hermitian already."""
+
+
 class Triangle:
     """The blocks whose row does not come after their column, in some order or else by number."""
 
@@ -46,6 +50,8 @@ class Triangle:
 
     def mirrored(self, queue: Queue, values: Values, eps: float) -> Values:
         """Return the Hermitian matrix with these values in the triangle, but for small blocks."""
+        if isinstance(values, Mirrored) and eps == 0:
+            return Values(values.pattern, values.data)
         if eps > 0:
             whole = self._chosen(queue, values.pattern, 2, values.norms(queue, eps), eps)
         else:

@@ -46,6 +46,8 @@ class Factors(NamedTuple):
     """Of the threshold, on blocks that were left out of B, by the rule for one pair."""
     triangle: Triangle | None = None
     """If there is one, only its blocks of the result are found."""
+    may_mirror: bool = False
+    """Whether a method may return the whole of that triangle, as `Mirrored` values."""
 
     @property
     def is_filtered(self) -> bool:

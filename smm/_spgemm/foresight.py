@@ -28,19 +28,19 @@ def product_sources(
 ) -> Iterator[Source]:  # fmt: skip
     """Yield the slow kernels first. A method goes by its name, or the tiled one by its settings."""
     if isinstance(method, TileConfig):
-        yield tile_kernel(method)
+        yield tile_kernel(method, mirrors=factors.may_mirror)
     elif method == "blockwise":
         yield from block_sources(target, dtype, factors)
     elif method == "rowwise":
         yield rowwise_kernel(factors, dtype, is_filtered)(target)
-    traits = is_filtered, factors.is_halved, finds_pattern
+    traits = is_filtered, factors.is_halved, finds_pattern, factors.may_mirror
     yield from _helpers(target, dtype, method, factors.ops, *traits)
 
 
 @functools.cache
 def _helpers(
     target: Target, dtype: np.dtype[Any], method: str | TileConfig, ops: Ops, is_filtered: bool,
-    is_halved: bool, finds_pattern: bool,
+    is_halved: bool, finds_pattern: bool, may_mirror: bool,
 ) -> list[Source]:  # fmt: skip
     kernels = [team_kernel("sparse/norms", dtype)] * is_filtered
     if method == "sorted":
@@ -51,7 +51,7 @@ def _helpers(
     if finds_pattern or method != "rowwise":
         kernels.append(team_kernel("sparse/add_up"))
     if isinstance(method, TileConfig):
-        kernels += _tiled(dtype, method, ops, is_filtered, is_halved, finds_pattern)
+        kernels += _tiled(dtype, method, ops, is_filtered, is_halved, finds_pattern, may_mirror)
     elif method == "blockwise":
         kernels += _blockwise(is_filtered, finds_pattern)
     if finds_pattern and ((is_filtered and not is_halved) or method == "sorted"):
@@ -74,7 +74,7 @@ def _blockwise(is_filtered: bool, finds_pattern: bool) -> Iterator[TeamKernel]:
 
 def _tiled(
     dtype: np.dtype[Any], config: TileConfig, ops: Ops, is_filtered: bool, is_halved: bool,
-    finds_pattern: bool,
+    finds_pattern: bool, mirrors: bool,
 ) -> Iterator[TeamKernel]:  # fmt: skip
     yield team_kernel("spgemm/tiled/mark_tiles")
     for side, op in zip((config.a, config.b), ops, strict=True):
@@ -86,5 +86,9 @@ def _tiled(
             "spgemm/mark_products", filtered=is_filtered, halved=is_halved, k_tile=config.k_tile
         )
     for step in ("count_k_tiles", "list_k_tiles"):
-        yield team_kernel(f"spgemm/tiled/{step}", filtered=is_filtered, k_tile=config.k_tile)
-    yield team_kernel("spgemm/tiled/mend", dtype, **ops._asdict())
+        yield team_kernel(
+            f"spgemm/tiled/{step}", filtered=is_filtered, k_tile=config.k_tile, mirrors=mirrors
+        )
+    yield team_kernel("spgemm/tiled/mend", dtype, **ops._asdict(), mirrors=mirrors)
+    if mirrors:
+        yield team_kernel("spgemm/tiled/average_diagonal", dtype)

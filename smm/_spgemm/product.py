@@ -63,6 +63,7 @@ class Product:
         *,
         ops: Ops = NO_OPS,
         triangle: Triangle | None = None,
+        may_mirror: bool = False,
         spent: float = 0.0,
         keep: bool = False,
         at_once: bool = False,
@@ -71,6 +72,8 @@ class Product:
         self.patterns, self.ops, self.given = (a.pattern, b.pattern), ops, pattern
         self.triangle, factors = triangle, factors_of(queue, a, b, ops, triangle)
         factors = factors._replace(spent=spent) if spent else factors
+        if may_mirror and triangle and not threshold and pattern is None:
+            factors = factors._replace(may_mirror=True)
         self.method = method = _method(queue, factors, a, b, threshold, pattern, keep, at_once)
         logger.debug(
             "%s product on %s: %d blocks times %d give %d", method.name, queue.device.name,
@@ -92,9 +95,13 @@ def multiply(
     *,
     ops: Ops = NO_OPS,
     triangle: Triangle | None = None,
+    may_mirror: bool = False,
 ) -> Values:
     """Return alpha A @ B, by both phases, or with the structure of a `Recent` product."""
-    product = Product(queue, a, b, threshold, pattern, ops=ops, triangle=triangle, at_once=True)
+    product = Product(
+        queue, a, b, threshold, pattern, ops=ops, triangle=triangle, may_mirror=may_mirror,
+        at_once=True,
+    )  # fmt: skip
     return product(queue, a, b, alpha)
 
 
@@ -237,7 +244,8 @@ def _in_tiles(
     panels = panels_of(queue, factors, tiling)
     tiles = search_grid(tally, panels, tiling) if by_panels else None  # It needs no blocks.
     packer = ready and Packer(queue, factors, tiling, *ready, queue.scratch_zeros(2, np.uint32))
-    result = _finished(outline)
+    result, mirrors = _finished(outline), factors.may_mirror and by_panels
+    stored = triangle.whole_of(queue, result) if triangle and mirrors else result
     if packer:
         packer.pack_b()
     tiles = tiles or search_tiles(tally, result, left.axis, right.axis)
@@ -245,7 +253,9 @@ def _in_tiles(
     if not (result and pays(cost.Outcome(result, len(grid)))):
         return None
     k_tiles = tiles.weight if by_panels else None
-    method = TiledProduct(tally, factors, panels, result, tiling, grid, k_tiles, keep, packer)
+    method = TiledProduct(
+        tally, factors, panels, stored, tiling, grid, k_tiles, keep, packer, mirrors
+    )
     if factors.is_filtered and isinstance(outline, Search):
         left_over = cost.Unskipped(outline.weight, method.rough_k_tiles)
         if not cost.filtered_tiles_pay(factors, config, left.packing, right.packing, left_over):

@@ -94,13 +94,18 @@ def _config(
     )
 
 
+def tile_kernel(config: TileConfig, *, mirrors: bool = False) -> Source:
+    """With `mirrors`, its epilogue also stores each block's conjugate transpose."""
+    return _kernel(config, mirrors)
+
+
 @functools.cache
-def tile_kernel(config: TileConfig) -> Source:
+def _kernel(config: TileConfig, mirrors: bool) -> Source:
     engine, target = config.mma.engine, config.target
-    size = f"{config.a.length}x{config.b.length}"
+    size = f"{config.a.length}x{config.b.length}" + "_mirrors" * mirrors
     return render(
         "spgemm/tiled/multiply", f"smm_spgemm_tiled_{engine.stored}_{size}_{digest(config)}",
         target, dtype=engine.summed, stored=real_type(engine.stored), config=config,
         threads=(config.a.warps * config.b.warps + 1) * target.warp,
-        shared_bytes=config.shared_bytes,
+        shared_bytes=config.shared_bytes, mirrors=mirrors,
     )  # fmt: skip

@@ -16,6 +16,7 @@ from smm._devices.parallel import parallel_for, team_kernel
 from smm._sparse.counting import Tally, add_up
 from smm._sparse.pattern import Pattern
 from smm._sparse.symbolic import Search
+from smm._sparse.triangle import Mirrored
 from smm._sparse.values import Values
 from smm._spgemm.batches import BatchedLists, group_rows
 from smm._spgemm.factors import Factors, search_product
@@ -89,18 +90,20 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
 
     The `k_tiles` in all are those of `search_grid`. Without them, the host waits for a count.
     A `packer` that has begun already serves the one call that follows, on the same queue.
+    With `mirrors`, the result is the whole of the factors' triangle, whose order both axes have.
     """
 
     name = "tiled"
 
     def __init__(
         self, tally: Tally, factors: Factors, panels: Factors, result: Pattern, tiling: Tiling,
-        grid: Pattern, k_tiles: int | None, keep: bool, packer: Packer | None,
+        grid: Pattern, k_tiles: int | None, keep: bool, packer: Packer | None, mirrors: bool,
     ) -> None:  # fmt: skip
         (config, a, b), queue = tiling, tally.queue
         self.result, self._factors, self._tiling, self._packer = result, factors, tiling, packer
-        self._is_used_once = packer is not None
-        queue.device.load(tile_kernel(config))
+        self._is_used_once, self._mirrors = packer is not None, mirrors
+        self._kernel = tile_kernel(config, mirrors=mirrors)
+        queue.device.load(self._kernel)
         self._zeros: list[Array] = []
         """A call's counter and flag, which it clears for the next while the device is busy."""
         a.find_sources(queue, factors.a)
@@ -121,7 +124,7 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
         )  # fmt: skip
         self._starts, summary = self._room(queue, 2 * len(grid) + 1, np.int64), tally.take(3)
         add_up(queue, counts, self._starts, summary)
-        map_entries = (grid.elements + len(grid)) // 2
+        map_entries = grid.elements if mirrors else (grid.elements + len(grid)) // 2
         length = tally.read(summary)[2] if k_tiles is None else k_tiles + map_entries
         self.rough_k_tiles = max(length - map_entries, 0)
         super().__init__(queue, len(grid), self._starts, length, BATCH_ENTRIES, KEPT_ENTRIES * keep)
@@ -137,11 +140,11 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
                 words = queue.zeros(2, np.uint32)
             packer = Packer(queue, factors, self._tiling, a, b, words)
         packed_b = packer.pack_b()
-        c = Values.empty(queue, self.result, a.dtype)
+        c = (Mirrored if self._mirrors else Values).empty(queue, self.result, a.dtype)
         for batch in self.batches(queue):
             (count,) = batch["tiles"].shape
             queue.launch(
-                tile_kernel(config),
+                self._kernel,
                 min(count, queue.device.multiprocessors * config.shape.resident),
                 **batch,
                 tile_count=count,
@@ -155,10 +158,15 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
             )
             del batch
         c.for_each_block(
-            queue, "spgemm/tiled/mend", factors.ops._asdict(), a=factors.a, b=factors.b,
-            a_data=a.data, b_data=b.data, alpha=alpha, is_not_finite=packer.is_not_finite,
-            most_teams=queue.device.resident_warps // 4,
+            queue, "spgemm/tiled/mend", factors.ops._asdict() | {"mirrors": self._mirrors},
+            a=factors.a, b=factors.b, a_data=a.data, b_data=b.data, alpha=alpha,
+            is_not_finite=packer.is_not_finite, most_teams=queue.device.resident_warps // 4,
+            **({"ranks": factors.ranks} if self._mirrors else {}),
         )  # fmt: skip
+        if self._mirrors:
+            kernel, rows = team_kernel("spgemm/tiled/average_diagonal", c.dtype), c.pattern.rows
+            given: dict[str, Any] = {"pattern": c.pattern, "data": c.data, "axis": left.axis}
+            parallel_for(queue, kernel, rows.extent, rows.extent, **given)
         if is_reused:
             queue.clear(packer.words)
             self._zeros.append(packer.words)
@@ -185,5 +193,6 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
             f"spgemm/tiled/{template}",
             filtered=self._cuts is not None,
             k_tile=self._tiling.config.k_tile,
+            mirrors=self._mirrors,
         )
         parallel_for(queue, kernel, count, count, **self._matching, **given)
