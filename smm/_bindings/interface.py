@@ -182,7 +182,7 @@ def multiply(
 ) -> None:
     """c = alpha op_a(a) op_b(b) + beta c, where an op is N, T or C. Small products and blocks are
     left out, so that each block is within 2 eps. With keep_pattern, exactly the blocks that c has
-    are computed. hermitian is your word that the result is Hermitian, which halves the work.
+    are computed. hermitian is your word that the result is Hermitian; one triangle is summed.
     """
     out = c.get().copy() if beta or keep_pattern else None
     product = products.matmul(
