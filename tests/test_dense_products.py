@@ -13,6 +13,7 @@ from scipy.sparse import linalg
 
 import smm
 from smm import BlockMatrix
+from smm._codegen.fitted import Sm90
 from smm._codegen.targets import gpu_target
 from smm._core.checks import DTYPES
 from smm._devices import registry
@@ -98,6 +99,42 @@ def test_what_no_block_meets_stays_out_of_the_result(backend):
     x[5:10] = np.nan
     np.testing.assert_array_equal(A @ x, 5 * x)
     np.testing.assert_array_equal(A @ x[:, 0], 5 * x[:, 0])
+
+
+@pytest.fixture
+def banded(monkeypatch):
+    """Small products get bands too."""
+    shape = Sm90.dense_shape._replace(least_banded_columns=3, least_banded_terms=0)
+    monkeypatch.setattr(Sm90, "dense_shape", shape)
+
+
+@pytest.mark.usefixtures("banded")
+@pytest.mark.parametrize("op", "NT")
+@pytest.mark.parametrize("n", [37, 70])
+def test_short_rows_in_bands_keep_their_own_sums(backend, op, n):
+    short, long = [13, 5, 5, 1, 2, 7, 3, 5, *[1] * 9, 6], [5, 13, 1] * 25
+    A, a = matrix(backend, *((short, long) if op == "N" else (long, short)), density=0.7)
+    a, x = OPS[op](a), dense_array(475, n)
+    old, expected = dense_array(len(a), n), a @ x
+    found = smm.matmul(A, x, op_a=op, alpha=2, beta=-1, out=old.copy())
+    assert_close(found, 2 * expected - old, 950)
+    x[30, 1], meets = np.inf, a[:, 30] != 0
+    expected[meets, 1] = np.inf * a[meets, 30]
+    assert 0 < meets.sum() < len(a)
+    assert_close(smm.matmul(A, x, op_a=op), expected, 475)
+
+
+@pytest.mark.usefixtures("banded")
+@pytest.mark.parametrize(("density", "has_bands"), [(0.9, True), (0.15, False)])
+def test_only_rows_that_share_columns_form_bands(emulated, density, has_bands):
+    (A, a), x = matrix(emulated, [6] * 8, [13] * 100, density=density), dense_array(1300, 70)
+    emulated.launched.clear()
+    assert_close(A @ x, a @ x, 1300)
+    assert any("find_members" in name for name in emulated.launched) == has_bands
+    indices = weakref.ref(A._values.pattern.indices)
+    del A
+    gc.collect()
+    assert indices() is None
 
 
 def test_columns_at_an_odd_address(backend):

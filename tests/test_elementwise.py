@@ -274,3 +274,11 @@ def test_a_wrong_call_names_its_cause(call, kind, message):
     with pytest.raises(kind, match=message) as caught:
         call()
     assert isinstance(caught.value, smm.SmmError)
+
+
+@pytest.mark.usefixtures("pieces")
+@pytest.mark.parametrize("sizes", [[1] * 45, [1, 1, 2, 40, 5] * 3], ids=["tiny", "ragged"])
+def test_one_vector_scales_the_rows_and_columns_of_many_blocks(backend, sizes):
+    A, a = matrix(backend, sizes, sizes, density=0.8)
+    v = np.linspace(0.5, 1, len(a))
+    assert_equals(A.scale(v, v), v[:, None] * a * v)

@@ -25,11 +25,12 @@ Calls = Iterator[tuple[str, Callable[[], object], int]]
 
 def dense_calls(A: smm.BlockMatrix, device: Device) -> Calls:
     """On a GPU the arrays are CuPy's."""
-    upload = np.asarray if device.is_host else importlib.import_module("cupy").asarray
+    upload: Any = np.asarray if device.is_host else importlib.import_module("cupy").asarray
     for n in _COLUMNS:
         x = np.random.default_rng(0).random((A.shape[0], n))
         right, left = upload(x), upload(x.T.copy())
         yield f"A @ x, {n} columns", partial(operator.matmul, A, right), _ROUNDS
+        yield f'op_a="T", {n} columns', partial(smm.matmul, A, right, op_a="T"), _ROUNDS
         yield f"x @ A, {n} rows", partial(operator.matmul, left, A), _ROUNDS
     if device.is_host:
         bsr, vector = A.to_scipy(), np.ones(A.shape[0])

@@ -84,6 +84,12 @@ class DenseShape(NamedTuple):
     slabs_across: int = 4
     least_prefetched: int = 16
     """With blocks so tall, the cache fetches more than a load asks for."""
+    band_height: int = 0
+    """Short block rows may be summed together, in bands of up to so many rows."""
+    least_banded_columns: int = 128
+    least_banded_terms: int = 5 * 10**8
+    band_share: float = 0.6
+    """Bands pay if they have at most this share of the matrix's number of blocks."""
 
 
 class Fitted:
@@ -198,6 +204,7 @@ class Sm90(Fitted):
 
     most_hinted_entries = 2**17
     tall_shape = StagedShape(2, 2, 64, 32, 16, 3, 2)
+    dense_shape = DenseShape(band_height=24)
 
 
 class Cpu(Fitted):

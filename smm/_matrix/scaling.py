@@ -21,7 +21,8 @@ def scaled(values: Values, rows: Any, cols: Any) -> Values:
     pattern, device, dtype = values.pattern, values.pattern.device, values.dtype
     users: list[Array] = []
     left = _factors("rows", rows, pattern.rows.extent, device, users)
-    right = _factors("cols", cols, pattern.columns.extent, device, users)
+    is_same = cols is rows and pattern.rows.extent == pattern.columns.extent
+    right = left if is_same else _factors("cols", cols, pattern.columns.extent, device, users)
     if (left and left.dtype.kind == "c") or (right and right.dtype.kind == "c"):
         dtype = np.promote_types(dtype, np.complex64)
     wide = _COMPLEX if dtype.kind == "c" else _REAL

@@ -27,7 +27,7 @@ def reblocked(queue: Queue, values: Values, rows: Axis, columns: Axis) -> Values
     firsts = old.host_indptr[np.searchsorted(tops, new_tops[:-1], "right") - 1]
     ends = old.host_indptr[np.searchsorted(tops, new_tops[1:])]
     compile_beside_marking(queue, team_kernel("sparse/reblock", values.dtype))
-    pattern = _overlapping(queue, rows, columns, firsts, ends, old.indices, old.columns.starts)
+    pattern = overlapping(queue, rows, columns, firsts, ends, old.indices, old.columns.starts)
     result = Values.empty(queue, pattern, values.dtype)
     sizes: dict[str, Any] = {"down": len(old.rows), "across": len(old.columns)}
     result.for_each_part(queue, "sparse/reblock", old=old, given=values.data, **sizes)
@@ -43,7 +43,7 @@ def from_csr(
     kernel = team_kernel("sparse/from_csr", data.dtype, wide=indices.dtype == np.int64)
     compile_beside_marking(queue, kernel)
     stored = upload(indices)
-    pattern = _overlapping(queue, rows, columns, bounds[:-1], bounds[1:], stored, None)
+    pattern = overlapping(queue, rows, columns, bounds[:-1], bounds[1:], stored, None)
     is_full = pattern.elements == count
     result = (Values.empty if is_full else Values.zeros)(queue, pattern, data.dtype)
     parallel_for(
@@ -66,7 +66,7 @@ def to_csr(queue: Queue, values: Values) -> tuple[NDArray[Any], NDArray[Any], ND
     return queue.download(data), queue.download(indices), indptr
 
 
-def _overlapping(
+def overlapping(
     queue: Queue, rows: Axis, columns: Axis, firsts: NDArray[np.int64], ends: NDArray[np.int64],
     stored: Array, lefts: Array | None,
 ) -> Pattern:  # fmt: skip

@@ -7,8 +7,10 @@ import numpy as np
 from smm._core.arrays import Array
 from smm._core.integers import ceil_div, round_up
 from smm._devices.device import Launch, Queue
+from smm._sparse.pattern import Pattern
+from smm._spmm.bands import bands_of
 from smm._spmm.kernels import light_kernel, segment_config, segment_kernel
-from smm._spmm.rows import Rows
+from smm._spmm.rows import rows_of
 from smm._spmm.segments import share_out
 
 _LIGHT_WAVES = 8
@@ -20,16 +22,24 @@ class GpuProduct:
     """It serves only queues for block matrices, whose one order lets them share scratch memory."""
 
     def __init__(
-        self, queue: Queue, rows: Rows, dtype: np.dtype[Any], op: str, n: int, has_pairs: bool
+        self, queue: Queue, stored: Pattern, dtype: np.dtype[Any], op: str, n: int, has_pairs: bool
     ) -> None:
+        bands, members, bound = bands_of(queue, stored, dtype, op, n), 0, dict[str, Any]()
+        if bands:
+            rows, members, bound["own"], bound["member_offsets"], bound["owners"] = bands
+        else:
+            rows = rows_of(queue, stored, op)
         device, target, pattern = queue.device, queue.device.target, rows.pattern
-        config = segment_config(target, dtype, op, pattern.rows, n, has_pairs=has_pairs)
+        config = segment_config(
+            target, dtype, op, pattern.rows, n, has_pairs=has_pairs, members=members
+        )
         tile, shape = config.tile, target.fitted.dense_shape
         slabs = ceil_div(n, tile.rows)
         wave = device.multiprocessors * config.resident * config.warps
         is_one_wave = slabs == 1 and len(pattern.rows) <= wave
         wanted = wave if is_one_wave else ceil_div(shape.waves[slabs > 1] * wave, slabs)
-        segments, slots, light = share_out(rows, tile.columns, wanted, device.resident_warps)
+        least_light = len(pattern.rows) + 1 if bands else device.resident_warps  # No band is light.
+        segments, slots, light = share_out(rows, tile.columns, wanted, least_light)
         self._segments = self._light = self._tickets = self._partials = None
         if len(segments):
             across = min(slabs, shape.slabs_across)
@@ -37,6 +47,7 @@ class GpuProduct:
             self._segments = Launch(
                 device.load(segment_kernel(target, op, config)), grid, pattern=pattern, n=n,
                 segments=device.upload(segments), count=len(segments), slabs=slabs, across=across,
+                **bound,
             )  # fmt: skip
         if slots:
             self._tickets = device.upload(np.zeros(slots * slabs, np.uint32))

@@ -16,6 +16,7 @@ from smm._grouped.warp_tiles import warp_primitives
 from smm._sparse.axis import Axis
 
 _LIGHT_THREADS = 128
+_RING_PADDING_BYTES, _OFFSET_BYTES = 32, 8
 _MOST_REGISTERS, _ADDRESS_REGISTERS, _MOST_STEPS = 255, 2, 4
 
 
@@ -33,6 +34,23 @@ class SegmentConfig:
     loads_pairs: bool
     """Whether a lane loads two neighbours in a row of x at once."""
     prefetches: bool
+    members: int
+    """The most block rows in a band, or 0 without bands."""
+
+    @property
+    def fetches_lines(self) -> bool:
+        """Whether neighbouring lanes fetch neighbours in x, which NVIDIA's fragments keep apart."""
+        return self.members > 0 or (self.tile.engine.name == "mma" and self.tile.row_fragments > 1)
+
+    @property
+    def pitch(self) -> int:
+        """Of the rows of x in a band's ring."""
+        return self.tile.rows + _RING_PADDING_BYTES // self.tile.engine.stored.itemsize
+
+    def shared_bytes(self, warp: int) -> int:
+        """For bands, each warp has a ring, and the members' offsets for a block in each lane."""
+        ring = self.steps * self.tile.engine.step * self.pitch * self.tile.engine.stored.itemsize
+        return self.warps * (ring + warp * self.members * _OFFSET_BYTES) if self.members else 0
 
     @property
     def stored_tile(self) -> WarpTile:
@@ -45,8 +63,9 @@ class SegmentConfig:
 
 
 def segment_config(
-    target: Target, dtype: np.dtype[Any], op: str, rows: Axis, n: int, *, has_pairs: bool
-) -> SegmentConfig:
+    target: Target, dtype: np.dtype[Any], op: str, rows: Axis, n: int, *, has_pairs: bool,
+    members: int = 0,
+) -> SegmentConfig:  # fmt: skip
     """`has_pairs` says that x is real, and that each row starts at a multiple of two elements."""
     shape, tile = target.fitted.dense_shape, _warp_tile(target, dtype, op, rows.distinct[-1], n)
     engine, each = tile.engine, tile.step_registers + _ADDRESS_REGISTERS
@@ -64,7 +83,7 @@ def segment_config(
     return SegmentConfig(
         tile, tuple(variants), steps, shape.warps, resident,
         loads_pairs=has_pairs and tile.row_fragments > 1,
-        prefetches=op == "N" and rows.distinct[0] >= shape.least_prefetched,
+        prefetches=op == "N" and rows.distinct[0] >= shape.least_prefetched, members=members,
     )  # fmt: skip
 
 
@@ -96,11 +115,12 @@ def _power_below(most: int) -> int:
 def segment_kernel(target: Target, op: str, config: SegmentConfig) -> Source:
     engine = config.tile.engine
     name = f"smm_spmm_{BLAS_LETTERS[engine.stored.name]}{op.lower()}_{digest(config)}"
-    prefetches = ["prefetches"] * config.prefetches
+    uses = ["prefetches"] * config.prefetches + ["shared", "copies"] * bool(config.members)
     return render(
         "spmm/segments", name, target, dtype=engine.stored, summed=engine.summed, op=op,
-        threads=config.warps * target.warp, config=config,
-        primitives=warp_primitives(engine, "teams", "tickets", "pairs", *prefetches),
+        threads=config.warps * target.warp, shared_bytes=config.shared_bytes(target.warp),
+        config=config,
+        primitives=warp_primitives(engine, "teams", "tickets", "pairs", *uses),
     )  # fmt: skip
 
 

@@ -97,11 +97,10 @@ def _product(queue: Queue, a: Values, op: str, n: int, address: int) -> DenseLau
     if not (product := known.get(key := (dtype, op, n, has_pairs))):
         if len(known) >= _KEPT_PRODUCTS:
             known.clear()
-        rows = rows_of(queue, a.pattern, op)
         if queue.device.is_host:
-            product = known[key] = CpuProduct(queue, rows, dtype, op, n)
+            product = known[key] = CpuProduct(queue, rows_of(queue, a.pattern, op), dtype, op, n)
         else:
-            product = known[key] = GpuProduct(queue, rows, dtype, op, n, has_pairs)
+            product = known[key] = GpuProduct(queue, a.pattern, dtype, op, n, has_pairs)
     return product
 
 

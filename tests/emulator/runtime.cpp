@@ -126,14 +126,19 @@ bool is_kernel_constant(const void* pointer) {
          found.dli_fbase == kernel.dli_fbase;
 }
 
+// Besides a thread, a word may name several lanes of one warp, or a warp whose lanes have met since.
+int lanes_of(int warp) { return -4 - 2 * warp; }
+int past_of(int warp) { return -5 - 2 * warp; }
+bool is_in(int warp, int who) { return who >= 0 ? who / launch.warp == warp : who == lanes_of(warp); }
+
 void check_shared(Size offset, Size bytes, bool writes) {
-  const int me = threadIdx.x;
+  const int me = threadIdx.x, warp = me / launch.warp;
   const char* const verb = writes ? "write" : "read";
   if (offset >= Size(launch.shared_bytes) || offset + bytes > Size(launch.shared_bytes))
     fail("a %s at byte %zd is outside shared memory", verb, offset);
   for (Size at = offset; at < offset + bytes; at += WORD) {
     Word& word = words[at / WORD];
-    const auto is_other = [&](int thread) { return thread != NOBODY && thread != me; };
+    const auto is_other = [&](int who) { return who != NOBODY && who != me && who != past_of(warp); };
     if (word.awaits_copy) fail("a %s at shared byte %zu, whose copy was not awaited", verb, at);
     if (mbarriers.empty() ? is_other(word.writer) || is_other(word.adder) || (writes && is_other(word.reader))
                           : !ordering.admit(me, at / WORD, writes))
@@ -141,7 +146,7 @@ void check_shared(Size offset, Size bytes, bool writes) {
     if (writes)
       word.writer = me;
     else
-      word.reader = is_other(word.reader) ? SEVERAL : me;
+      word.reader = !is_other(word.reader) ? me : is_in(warp, word.reader) ? lanes_of(warp) : SEVERAL;
   }
 }
 
@@ -430,6 +435,11 @@ void sync_block() { pause(Stop::barrier, __builtin_return_address(0)); }
 void sync_team() {
   const int end = threadIdx.x + 1;  // A warp's last lane arrives last.
   if (!mbarriers.empty() && end % launch.warp == 0) ordering.synchronize(end - launch.warp, end);
+  if (const int warp = threadIdx.x / launch.warp; mbarriers.empty() && end % launch.warp == 0)
+    for (Word& word : words) {
+      if (is_in(warp, word.writer)) word.writer = past_of(warp);
+      if (is_in(warp, word.reader)) word.reader = past_of(warp);
+    }
   exchange({}, __builtin_return_address(0));
 }
 
