@@ -124,6 +124,14 @@ def test_short_rows_in_bands_keep_their_own_sums(backend, op, n):
     assert_close(smm.matmul(A, x, op_a=op), expected, 475)
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("banded")
+@pytest.mark.parametrize(("sizes", "n"), [([6] * 8, 70), ([23] * 3, 256), ([5, 13] * 3, 1)])
+def test_a_dense_product_for_compute_sanitizer(cuda, sizes, n):
+    (A, a), x = matrix(cuda, sizes, [13] * 100, density=0.9), dense_array(1300, n)
+    assert_close(A @ x, a @ x, 1300)
+
+
 @pytest.mark.usefixtures("banded")
 @pytest.mark.parametrize(("density", "has_bands"), [(0.9, True), (0.15, False)])
 def test_only_rows_that_share_columns_form_bands(emulated, density, has_bands):
