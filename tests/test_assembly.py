@@ -97,7 +97,10 @@ def test_a_long_list_is_sorted_on_the_device_to_the_same_bits(backend, monkeypat
 @pytest.mark.parametrize("largest", [5, 2**53, 2**62])
 def test_keys_of_any_size_are_sorted_stably(largest):
     keys = largest - np.random.default_rng(0).integers(5, size=1000)
-    np.testing.assert_array_equal(stable_order(keys), np.argsort(keys, kind="stable"))
+    given, order = keys.copy(), np.argsort(keys, kind="stable")
+    np.testing.assert_array_equal(stable_order(keys), order)
+    np.testing.assert_array_equal(stable_order(keys, sorts=True), order)
+    np.testing.assert_array_equal(keys, given[order])
 
 
 def choices(count):
@@ -127,6 +130,17 @@ def test_a_submatrix_of_many_columns_may_permute_and_repeat_them(backend):
     A, a = matrix(backend, ones[:4], ones, density=0.3)
     rows, cols = [3, 0, 3], rng.integers(3000, size=5000)
     np.testing.assert_array_equal(A.submatrix(rows, cols).to_dense(), a[np.ix_(rows, cols)])
+
+
+def test_a_submatrix_may_scatter_and_repeat_many_short_rows():
+    rng, count = np.random.default_rng(0), 8000
+    rows, cols, *picks = (rng.integers(count, size=x * count) for x in (3, 3, 1, 2))
+    ones = np.ones(count, int)
+    A = BlockMatrix.from_coo(ones, ones, rows, cols, rng.random(3 * count), device="cpu")
+    expected = A.to_scipy().tocsr()[picks[0]][:, picks[1]]
+    found = A.submatrix(*picks)
+    assert found.nblocks == expected.nnz
+    assert (found.to_scipy() != expected).nnz == 0
 
 
 def test_a_submatrix_is_refused_only_if_it_really_has_too_many_blocks():

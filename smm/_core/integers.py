@@ -35,14 +35,22 @@ def ranges(firsts: NDArray[Any] | int, lengths: NDArray[Any]) -> NDArray[np.int6
     return found
 
 
-def stable_order(keys: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Return what a stable `argsort` does, for keys from 0 up. A plain sort is much quicker."""
+def stable_order(keys: NDArray[np.int64], *, sorts: bool = False) -> NDArray[np.int64]:
+    """Return what a stable `argsort` does, for keys from 0 up. A plain sort is much quicker.
+
+    With `sorts`, the keys are left in that order, sooner than they could be looked up.
+    """
     places, bits = np.arange(len(keys)), len(keys).bit_length()
     if (keys[1:] >= keys[:-1]).all():
         return places
     if int(keys.max()).bit_length() + bits > 63:
-        return np.argsort(keys, kind="stable")
+        places = np.argsort(keys, kind="stable")
+        if sorts:
+            keys.sort()
+        return places
     places |= np.left_shift(keys, bits, dtype=np.int64)
     places.sort()
+    if sorts:
+        np.right_shift(places, bits, out=keys)
     places &= (1 << bits) - 1
     return places

@@ -88,7 +88,7 @@ def in_order(
         pattern = Pattern.from_host(device, rows, columns, block_rows, indices)
         check_elements(name, found, pattern.elements)
         return Values(pattern, kept(device, given, found, copy=copy))
-    offsets = starts_of(rows.host_sizes[block_rows] * columns.host_sizes[indices])
+    offsets = starts_of(rows.host_sizes.take(block_rows) * columns.host_sizes.take(indices))
     check_elements(name, found, int(offsets[-1]))
     with queue_for(device, given, found) as queue:
         return gathered(queue, rows, columns, block_rows, indices, found, device.upload(offsets))

@@ -39,8 +39,7 @@ def gathered(
 def _on_host(
     queue: Queue, rows: Axis, columns: Axis, keys: NDArray[np.int64], data: Array, offsets: Array
 ) -> Values:
-    device, places = queue.device, stable_order(keys)
-    keys = keys[places]
+    device, places = queue.device, stable_order(keys, sorts=True)
     while True:
         is_last = not np.any(keys[_MOST_TERMS:] == keys[:-_MOST_TERMS])
         firsts = None

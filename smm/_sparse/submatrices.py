@@ -12,6 +12,8 @@ from smm._sparse.counting import Tally
 from smm._sparse.symbolic import Marker, Search, compile_beside_marking
 from smm._sparse.values import Values
 
+_CACHED_BLOCKS, _SHORT_ROW, _NEAR_ROWS = 2**14, 64, 8
+
 
 def submatrix(
     queue: Queue, values: Values, block_rows: NDArray[np.int64], block_columns: NDArray[np.int64]
@@ -27,12 +29,21 @@ def submatrix(
     columns = Axis(device, old.columns.host_sizes[block_columns])
     lists = block_rows, block_columns, starts_of(times_chosen), stable_order(block_columns)
     old_rows, old_columns, firsts, new_columns = map(device.upload, lists)
-    compile_beside_marking(queue, team_kernel("sparse/submatrix", values.dtype))
+    settings = {"prefetches": device.is_host and _are_scattered(block_rows, met)}
+    compile_beside_marking(queue, team_kernel("sparse/submatrix", values.dtype, **settings))
     arguments = {"old": old, "old_rows": old_rows, "firsts": firsts, "new_columns": new_columns}
-    marker = Marker(team_kernel("sparse/mark_chosen"), arguments, met)
+    marker = Marker(team_kernel("sparse/mark_chosen", **settings), arguments, met)
     result = Values.empty(queue, Search(Tally(queue), rows, columns, marker).finish(), values.dtype)
     result.for_each_part(
-        queue, "sparse/submatrix", old=old, old_rows=old_rows, old_columns=old_columns,
+        queue, "sparse/submatrix", settings, old=old, old_rows=old_rows, old_columns=old_columns,
         given=values.data,
     )  # fmt: skip
     return result
+
+
+def _are_scattered(block_rows: NDArray[np.int64], blocks: int) -> bool:
+    """Tell whether many short rows jump about, so that a CPU would mostly wait for memory."""
+    count = len(block_rows)
+    return _CACHED_BLOCKS < blocks < _SHORT_ROW * count and bool(
+        2 * np.count_nonzero(np.abs(np.diff(block_rows)) > _NEAR_ROWS) > count
+    )
