@@ -2,6 +2,7 @@
 
 import functools
 import platform
+from types import SimpleNamespace
 
 import pytest
 from cases import (
@@ -154,6 +155,17 @@ def test_a_long_run_gives_the_same_bits_on_any_number_of_threads(
     assert len({result.tobytes() for result in results}) == 1
     expected = reference(problem, a, b, c, stack, 2, 0.5)
     assert_close(results[0], expected, max(runs) * problem.triplet.k)
+
+
+def test_a_workspace_serves_the_next_queue_but_never_two_open_ones():
+    device, launch = CpuDevice(), SimpleNamespace(grid=2, source=SimpleNamespace(shared_bytes=999))
+    with device.queue() as first:
+        first.reserve(launch)
+        workspace = first._memory
+    with device.queue() as second, device.queue() as third:
+        second.reserve(launch)
+        third.reserve(launch)
+        assert second._memory is workspace is not third._memory
 
 
 @pytest.mark.parametrize("target", [SSE, AVX, AVX512], ids=lambda target: target.arch)

@@ -9,10 +9,11 @@ import functools
 import itertools
 import platform
 import re
+from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -41,7 +42,8 @@ _NO_MEMORY = look_at(np.empty(0))
 
 def useful_threads(tasks: int, work: int, work_per_thread: int) -> int:
     """Return the threads for some work, if each is worth waking only for so much of it."""
-    return min(thread_count(), tasks, ceil_div(work, work_per_thread))
+    most = min(tasks, ceil_div(work, work_per_thread))
+    return min(most, thread_count()) if most > 1 else most
 
 
 def claiming(tasks: int, threads: int) -> dict[str, int]:
@@ -63,6 +65,9 @@ class CpuDevice(Device):
     def __init__(self) -> None:
         super().__init__()
         self.model = processor_model()
+        self._spare: deque[Array] = deque(maxlen=1)
+        """The latest closed queue's workspace. Freed with a result of like size, it would make the
+        C library return both to the system, and every call would pay for new pages."""
 
     @remembered
     def compiler(self) -> CCompiler:
@@ -76,7 +81,7 @@ class CpuDevice(Device):
     def queue(self, stream: Any = None, *arrays: Array) -> AbstractContextManager[Queue]:
         if stream is not None:
             stream_handle(stream)  # Checked as anywhere, though the CPU has nothing to order.
-        return nullcontext(CpuQueue(self))
+        return CpuQueue(self, self._spare)
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         return _own(np.empty(shape, dtype))
@@ -97,14 +102,25 @@ class CpuDevice(Device):
 
 
 class CpuQueue(Queue):
-    def __init__(self, device: Device) -> None:
-        self.device, self._memory = device, _NO_MEMORY
+    def __init__(self, device: Device, spare: deque[Array]) -> None:
+        self.device, self._memory, self._spare = device, _NO_MEMORY, spare
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        memory, self._memory = self._memory, _NO_MEMORY
+        if memory.nbytes:
+            self._spare.append(memory)
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         return _own(np.zeros(shape, dtype))  # Pages that stay zero are never touched.
 
     def reserve(self, launch: Launch) -> None:
         nbytes = launch.grid * round_up(launch.source.shared_bytes, CACHE_LINE) + CACHE_LINE
+        if self._spare and not self._memory.nbytes:
+            with suppress(IndexError):  # Another thread was quicker.
+                self._memory = self._spare.pop()
         if nbytes > self._memory.nbytes:
             self._memory = self.empty(nbytes, np.uint8)
 
