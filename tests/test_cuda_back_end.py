@@ -257,6 +257,27 @@ def test_a_loop_of_products_in_tiles_takes_no_new_memory(driver, gpu, in_tiles):
     assert_equals(BlockMatrix(in_tiles[0]), a @ a, 100)
 
 
+def test_nor_does_a_filtered_loop_whose_patterns_change_a_little(driver, gpu, in_tiles):
+    A, _ = matrix(gpu, SIZES, SIZES, density=1, decades=2)
+    norms, found = np.sort((A @ A).block_norms()), set()
+    for eps in 1.001 * norms[[1, 1, 1, 0]]:
+        in_tiles.clear()
+        before = driver.allocations.copy()
+        found.add(smm.matmul(A, A, eps=eps).nblocks)
+    assert driver.allocations.keys() <= before.keys()
+    assert len(found) == 2
+
+
+def test_dropped_buffers_of_other_sizes_do_not_pile_up(driver, monkeypatch):
+    monkeypatch.setattr(driver, "capacity", 2**35)
+    gpu = registry.named_device("cuda")
+    for megabytes in range(17, 40):
+        with gpu.matrix_queue() as queue:
+            queue.empty(megabytes * 2**20, np.uint8)
+            queue.download(queue.zeros(1, np.uint8))
+        assert sum(map(driver.used, driver.reserved)) < 200 * 2**20
+
+
 def test_dropped_matrices_leave_at_most_a_sixth_without_another_call(driver, gpu):
     with gpu.matrix_queue() as queue:
         array = queue.empty(driver.capacity // 4, np.uint8)
@@ -268,7 +289,7 @@ def test_dropped_matrices_leave_at_most_a_sixth_without_another_call(driver, gpu
 def test_a_dropped_result_serves_the_next_of_its_size_after_its_last_reader(driver, gpu):
     values, streams = np.arange(50.0), [driver.new_stream() for _ in "12"]
     with gpu.matrix_queue(streams[0]) as queue:
-        first, copy, other = (queue.empty(size, np.float64) for size in (50, 50, 49))
+        first, copy, other = (queue.empty(size, np.float64) for size in (50, 50, 90))
         queue.copy(first, gpu.upload(values))
         queue.copy(copy, first)
     pointer = first.pointer

@@ -5,7 +5,6 @@ block matrices skip that, to keep launches cheap; instead, a dropped buffer is f
 """
 
 import ctypes
-import sys
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -16,8 +15,9 @@ from cuda.bindings import driver as cu
 
 from smm._core.arrays import DEFAULT_STREAM, Array
 from smm._core.errors import SmmError, SmmMemoryError
-from smm._devices.cuda.context import Context
+from smm._core.integers import round_up
 from smm._devices.cuda.driver import call, failure, may_use_default_stream, new_stream
+from smm._devices.cuda.pool import Pool
 from smm._devices.cuda.streams import Streams
 from smm._devices.device import MAILBOX_WORDS
 from smm._devices.gpu import IDLE_SHARE, Buffer
@@ -25,77 +25,11 @@ from smm._devices.gpu import IDLE_SHARE, Buffer
 SLAB_BYTES = 16 * 2**20
 """Scratch memory that a stream keeps from one call to the next."""
 
-_MOST_SLABS, _MOST_TRIED = 4, 8
+_MOST_SLABS = 4
+_MOST_ROUNDED, _MOST_SPARE = 16 * 2**20, 128 * 2**20
 _MOST_IDLE_UPLOADS = 128 * 2**20
 _DROPPED_BETWEEN_CHECKS = 64 * 2**20
 _MOST_ABANDONED, _MOST_ABANDONED_BYTES = 64, 256 * 2**20
-
-
-class Pool:
-    """One of the driver's pools. Without `is_pooled`, it is the driver's plain allocator."""
-
-    def __init__(self, context: Context, *, is_pooled: bool) -> None:
-        self.live: dict[int, int] = {}
-        """The bytes at each pointer that has not been dropped."""
-        self.dropped: deque[tuple[int, int]] = deque()
-        """Each pointer with its bytes. Any thread adds to them, but taking one needs the lock."""
-        self.handle = None
-        if is_pooled:
-            properties = cu.CUmemPoolProps()
-            properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-            properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            properties.location.id = context.ordinal
-            self.handle = call(cu.cuMemPoolCreate, properties)
-            # The driver's own threshold counts live memory too, so `trim` keeps the limit.
-            self._set("RELEASE_THRESHOLD", cu.cuuint64_t(2**64 - 1))
-            self._set("REUSE_ALLOW_INTERNAL_DEPENDENCIES", 0)  # An upload never waits for a kernel.
-
-    def allocate(self, nbytes: int, stream: int) -> int:
-        if self.handle is None:
-            pointer = int(call(cu.cuMemAlloc, nbytes))
-        else:
-            pointer = int(call(cu.cuMemAllocFromPoolAsync, nbytes, self.handle, stream))
-        self.live[pointer] = nbytes
-        return pointer
-
-    def take_dropped(self, nbytes: int) -> int | None:
-        """Return one of the earliest dropped buffers, if it has exactly this size."""
-        for place in range(min(len(self.dropped), _MOST_TRIED)):
-            pointer, size = self.dropped[place]
-            if size == nbytes:
-                del self.dropped[place]
-                self.live[pointer] = nbytes
-                return pointer
-        return None
-
-    def free_dropped(self, stream: int, count: int) -> None:
-        """Free the earliest dropped buffers, behind a stream's work."""
-        for _ in range(count):
-            pointer, _ = self.dropped.popleft()
-            if self.handle is None:
-                call(cu.cuStreamSynchronize, stream)
-                call(cu.cuMemFree, pointer)
-            else:
-                call(cu.cuMemFreeAsync, pointer, stream)
-
-    def idle_bytes(self) -> int:
-        if self.handle is None:
-            return sys.maxsize * bool(self.dropped)
-        reserved = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
-        return int(call(cu.cuMemPoolGetAttribute, self.handle, reserved)) - self._live_bytes()
-
-    def trim(self, most_idle: int) -> None:
-        if self.handle is not None:
-            # The driver rounds what it keeps up to its own chunks.
-            keep = self._live_bytes() + max(most_idle - _DROPPED_BETWEEN_CHECKS, 0)
-            call(cu.cuMemPoolTrimTo, self.handle, keep)
-
-    def _live_bytes(self) -> int:
-        return sum(list(self.live.values()))
-
-    def _set(self, name: str, value: object) -> None:
-        attribute = getattr(cu.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}")
-        call(cu.cuMemPoolSetAttribute, self.handle, attribute, value)
 
 
 class Memory:
@@ -151,12 +85,14 @@ class Memory:
     def allocate_in_chain(self, nbytes: int, stream: int) -> Buffer:
         """Return memory for block matrices, whose one order makes reuse safe at once.
 
-        A loop's results repeat their sizes, and then ask nothing of the driver's pool. The stream's
-        queue must be open.
+        A loop's results repeat their sizes, and then ask nothing of the driver's pool. For that,
+        small ones are rounded up, by less than a quarter. The stream's queue must be open.
         """
+        if nbytes < _MOST_ROUNDED:
+            nbytes = round_up(nbytes or 1, 1 << max(nbytes.bit_length() - 3, 8))
         pool, lock, chain = self._chained, self._streams.lock, self._streams.chain
         with lock:
-            if pointer := pool.take_dropped(nbytes):
+            if pointer := pool.reuse(nbytes):
                 chain.extend(stream)
                 chain.added(stream)
                 return Buffer(pointer, partial(self._drop, pool, pointer))
@@ -165,7 +101,7 @@ class Memory:
             with lock:
                 chain.extend(stream)
                 try:
-                    pool.free_dropped(stream, len(pool.dropped))
+                    pool.free_spare(stream, _MOST_SPARE)
                     return pool.allocate(size, stream)
                 finally:
                     chain.added(stream)
@@ -234,7 +170,8 @@ class Memory:
             if pool.idle_bytes() > most and may_use_default_stream():
                 self._free_behind_all(pool)
                 call(cu.cuStreamSynchronize, self._frees)
-                pool.trim(most)
+                # The driver rounds what it keeps up to its own chunks.
+                pool.trim(max(most - _DROPPED_BETWEEN_CHECKS, 0))
 
     def _insist(self, pool: Pool, attempt: Callable[[int], int], nbytes: int) -> Buffer:
         """If the device is full, free all that can be freed, and try again."""
@@ -257,12 +194,12 @@ class Memory:
 
     def _free_behind_all(self, pool: Pool) -> None:
         streams = self._streams
-        if pool.dropped and may_use_default_stream():
+        if pool.has_unfreed and may_use_default_stream():
             with streams.lock:
-                count = len(pool.dropped)  # A later one may have a launch after these waits.
+                pool.collect()  # One that is dropped later may have a launch after these waits.
                 streams.order_after(DEFAULT_STREAM, self._frees)
                 call(cu.cuStreamWaitEvent, self._frees, streams.chain.end(), 0)
-                pool.free_dropped(self._frees, count)
+                pool.free_spare(self._frees)
 
     def _drop(self, pool: Pool, pointer: int) -> None:
         """Any thread may get here, with no context current, and from inside any call."""
