@@ -151,7 +151,7 @@ def test_each_of_nvidias_compilers_takes_stacks_and_products(which):
     sources += sorting_sources(SM_90, look_at(np.zeros((1, 3), np.int64)), cuts=True)
     sources += (batch_kernel(SM_90, A.dtype, x, "Nt", 2)[1] for x in (TRIPLET, Triplet(40, 40, 9)))
     for method in ("blockwise", "sorted", tile_config(SM_90, A.dtype, A.pattern.columns)):
-        for triangle in (None, Triangle(A.pattern.device)):
+        for triangle in (None, Triangle()):
             factors = Factors(A.pattern, A.pattern, triangle=triangle, may_mirror=bool(triangle))
             sources += product_sources(SM_90, A.dtype, factors, method, **options)
     binary = compiler.compile("\n".join(source.text for source in dict.fromkeys(sources)))

@@ -6,6 +6,7 @@ from typing import Any
 
 from smm._codegen.fitted import Cpu, Fitted, Sm90
 from smm._core.errors import SmmValueError
+from smm._core.memo import remembered
 
 PLATFORMS = ("cuda", "hip", "c")
 SUFFIXES = {"cuda": ".cu", "hip": ".hip", "c": ".c"}
@@ -52,7 +53,7 @@ class Target:
         """Whether the tensor memory accelerator exists, which copies in bulk."""
         return self.capability >= 90
 
-    @property
+    @remembered
     def fitted(self) -> type[Fitted]:
         return Cpu if self.platform == "c" else Sm90 if self.capability == 90 else Fitted
 

@@ -43,12 +43,15 @@ class Launch:
     """A program on a grid, with some of its arguments checked and packed ahead.
 
     The grid counts thread blocks on a GPU, and threads on the CPU. Any thread may call a launch.
+    A caller that has the arguments in a dict may hand that over, which spares a copy.
     """
 
-    def __init__(self, program: Program, grid: int, /, **bound: Any) -> None:
+    def __init__(
+        self, program: Program, grid: int, handed: dict[str, Any] | None = None, /, **bound: Any
+    ) -> None:
         self.source, self.function = program
         self.grid = grid
-        self._bound = bound
+        self._bound = bound = handed or bound
         """Keeps the arrays alive."""
         record = self.source.arguments
         if len(bound) == len(record.writers):
@@ -64,7 +67,7 @@ class Launch:
 
     def __call__(self, queue: "Queue", /, **arguments: Any) -> None:
         """Start the kernel, given the other arguments."""
-        packed = self._packed.copy()
+        packed = self._packed.copy()  # A CPU's kernel writes to it.
         if arguments or self._open:
             self._pack(packed, self._open, arguments)
         queue.start(self, packed)
@@ -92,7 +95,7 @@ class Queue(ABC):
 
     def launch(self, source: Source, grid: int, /, **arguments: Any) -> None:
         """Load a kernel if need be, and start it."""
-        Launch(self.device.load(source), grid, **arguments)(self)
+        Launch(self.device.load(source), grid, arguments)(self)
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         """Return an array for work in this queue's order, which lets memory be reused at once."""

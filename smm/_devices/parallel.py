@@ -58,22 +58,23 @@ def parallel_for(
     """
     if not items:
         return
-    device = queue.device
+    device, kind = queue.device, Launch
     if device.is_host:
-        most = useful_threads(items, work, _WORK_PER_THREAD)
+        most = useful_threads(items, work, _WORK_PER_THREAD) or 1
     else:
         most = most_teams or device.resident_warps * (1 if scratch_bytes else _WAVES)
-    grid = teams = max(1, min(most, items, _MOST_SCRATCH_BYTES // max(scratch_bytes, 1)))
+    grid = teams = most if most < items else items
+    given["scratch"] = None
+    if scratch_bytes:
+        grid = teams = min(teams, _MOST_SCRATCH_BYTES // scratch_bytes or 1)
+        given["scratch"] = queue.scratch_zeros(teams * scratch_bytes, np.uint8)
     if device.is_host:
         given |= claiming(items, teams) | {"next_team": 0}
+        kind = LongLaunch if work > teams * _LONG_WORK_PER_THREAD else Launch
     else:
-        given |= {"items": items, "teams": teams}
+        given["items"], given["teams"] = items, teams
         grid = ceil_div(teams * device.target.warp, _GPU_THREADS)
-    scratch = queue.scratch_zeros(teams * scratch_bytes, np.uint8) if scratch_bytes else None
-    if device.is_host and work > teams * _LONG_WORK_PER_THREAD:
-        LongLaunch(device.load(kernel(device.target)), grid, scratch=scratch, **given)(queue)
-    else:
-        queue.launch(kernel(device.target), grid, scratch=scratch, **given)
+    kind(device.load(kernel(device.target)), grid, given)(queue)
 
 
 def bound_parallel_for(

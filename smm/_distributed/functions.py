@@ -32,7 +32,7 @@ def matmul(
         return matmul_dense(A, B, op_a, op_b, *options, **for_sparse)
     update = checked_update(A, B, alpha, beta, out, op_a=op_a, op_b=op_b, **for_sparse)
     left, right = placed_factors(A, B, update.ops)
-    triangle = Triangle(left._values.pattern.device) if update.hermitian else None
+    triangle = Triangle() if update.hermitian else None
     multiply = partial(multiply_rows, left._ranks, right.owners, triangle=triangle)
     return updated(update, left, right, out, stream, multiply, triangle)
 

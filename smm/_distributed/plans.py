@@ -37,7 +37,7 @@ class DistributedPlan(Collective, MatmulPlan):
         given = None if pattern is None else pattern._values_in(left._partition).pattern
         a, b = left._values, right._values
         with left._queue() as queue:
-            self._triangle = triangle = Triangle(queue.device) if is_hermitian else None
+            self._triangle = triangle = Triangle() if is_hermitian else None
             if triangle and given is not None:
                 whole = triangle.whole_of(queue, given)
                 mirrored = pattern_on(A._ranks, whole, left.owners, queue.device)

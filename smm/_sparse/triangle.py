@@ -7,7 +7,7 @@ import numpy as np
 
 from smm._core.arrays import Array
 from smm._core.integers import ceil_div
-from smm._devices.device import Device, Queue
+from smm._devices.device import Queue
 from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._sparse.axis import check_block_count
 from smm._sparse.counting import Tally
@@ -30,10 +30,9 @@ class Mirrored(Values):
 class Triangle:
     """The blocks whose row does not come after their column, in some order or else by number."""
 
-    def __init__(self, device: Device, order: Order | None = None) -> None:
-        self.order = order
-        self.ranks = None if order is None else device.upload(_inverse(order))
-        """Each block row's place in the order. See templates/sparse/triangle/ranks.j2."""
+    def __init__(self, order: Order | None = None, ranks: Array | None = None) -> None:
+        self.order, self.ranks = order, ranks
+        """A number for each block row, which rises along the order."""
         self._wholes: WeakKeyDictionary[Pattern, Pattern] = WeakKeyDictionary()
 
     def part_of(self, queue: Queue, pattern: Pattern) -> Pattern:
@@ -96,12 +95,6 @@ def _by_sorting(queue: Queue, pattern: Pattern, copies: int, given: dict[str, An
     ordered = np.sort(queue.download(keys))
     kept = ordered[: np.searchsorted(ordered, side**2)]
     return Pattern.from_host(queue.device, *axes, *np.divmod(kept, side))
-
-
-def _inverse(order: Order) -> Order:
-    ranks = np.empty_like(order)
-    ranks[order] = np.arange(len(order))
-    return ranks
 
 
 def mirror_kernel(dtype: np.dtype[Any]) -> TeamKernel:

@@ -34,7 +34,7 @@ from smm._spgemm.sorted import SortedProduct
 from smm._spgemm.tiled.axis import search_tiles
 from smm._spgemm.tiled.kernel import TileConfig, tile_config
 from smm._spgemm.tiled.product import Packer, TiledProduct, panels_of, search_grid
-from smm._spgemm.tiled.survey import survey
+from smm._spgemm.tiled.survey import survey, tiled_axis
 
 
 class Method(Protocol):
@@ -113,10 +113,12 @@ def triangle_for(
     Only in the order of the CTA tiles does it leave half of those out.
     """
     _check_can_wait(queue)
-    by_number = Triangle(queue.device)
+    by_number = Triangle()
     factors = factors_of(queue, a, b, ops, by_number)
-    if factors.a and factors.b and _likely_tiles(factors, a.dtype, given, keep):
-        return Triangle(queue.device, locality_order(factors.a, ROWS))
+    if factors.a and factors.b and (config := _likely_tiles(factors, a.dtype, given, keep)):
+        order = locality_order(factors.a, ROWS)
+        rows = tiled_axis(queue.device, factors.a.rows, order, config.a.length)
+        return Triangle(order, rows.positions)
     return by_number
 
 

@@ -194,7 +194,7 @@ class ChainedQueue(CudaQueue):
             super().__exit__()
 
     def start(self, launch: Launch, packed: bytearray) -> None:
-        self._in_chain(super().start, launch, packed)
+        self._in_chain(CudaQueue.start, self, launch, packed)
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         if self.is_capturing:

@@ -38,10 +38,10 @@ def survey(tally: Tally, factors: Factors, config: TileConfig) -> Tiling:
         return Tiling(config, left, right)
 
     if not left:
-        rows = _tiled(a.device, a.rows, row_order, config.a.length)
+        rows = tiled_axis(a.device, a.rows, row_order, config.a.length)
         of_a = search_tiles(tally, a, rows, None)
     if not right:
-        columns = _tiled(b.device, b.columns, column_order, config.b.length)
+        columns = tiled_axis(b.device, b.columns, column_order, config.b.length)
         of_b = search_tiles(tally, b, None, columns)
     both = (
         left or Panels(tally, a, config.a, rows, of_a.finish()),
@@ -54,7 +54,8 @@ def survey(tally: Tally, factors: Factors, config: TileConfig) -> Tiling:
     return Tiling(config, *both)
 
 
-def _tiled(device: Device, axis: Axis, order: Order, length: int) -> TiledAxis:
+def tiled_axis(device: Device, axis: Axis, order: Order, length: int) -> TiledAxis:
+    """Return one of the latest, or else make it."""
     latest = _tiled_axes.setdefault(axis, deque(maxlen=_KEPT_TILED_AXES))
     fitting = (x for x in list(latest) if x.host_order is order and x.length == length)
     if not (tiled := next(fitting, None)):
