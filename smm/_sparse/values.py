@@ -85,8 +85,10 @@ def block_norms(
         "later_norms": queue.empty(pieces, np.float64) if is_split else None,
         "later_blocks": queue.zeros(pieces, np.int64) if is_split else None,
     }
-    enough = 0 if is_split else enough
-    _over_parts(queue, kernel, layout, blocks, elements, data, norms=norms, enough=enough, **later)
+    enough, piece = (0, 0) if is_split else (enough, flat.long_piece(queue.device, elements))
+    _over_parts(
+        queue, kernel, layout, blocks, elements, data, piece, norms=norms, enough=enough, **later
+    )
     if is_split:
         joining = team_kernel("sparse/join_norms")
         parallel_for(queue, joining, pieces, pieces, norms=norms, pieces=pieces, **later)
