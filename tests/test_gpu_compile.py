@@ -27,6 +27,7 @@ from smm._grouped.listing import listing_sources
 from smm._grouped.problem import TaskProblem
 from smm._grouped.runs import gpu_block_kernel
 from smm._grouped.sizes import Sizes
+from smm._sparse.symbolic import marking_kernel
 from smm._sparse.triangle import Triangle
 from smm._spgemm.factors import Factors
 from smm._spgemm.foresight import product_sources
@@ -146,7 +147,8 @@ def test_each_of_nvidias_compilers_takes_stacks_and_products(which):
     options = {"is_filtered": True, "finds_pattern": True}
     sources = [*map(render_kernel, sample_kernels(SM_90))][::4]
     sources += [*helper_sources(SM_90), team_kernel("sparse/order_rows", words=8)(SM_90)]
-    for template in "mark_chosen", "find_terms", "submatrix":
+    sources.append(marking_kernel("sparse/mark_chosen")(SM_90))
+    for template in "find_terms", "submatrix":
         sources.append(team_kernel(f"sparse/{template}", A.dtype)(SM_90))
     sources += sorting_sources(SM_90, look_at(np.zeros((1, 3), np.int64)), cuts=True)
     sources += (batch_kernel(SM_90, A.dtype, x, "Nt", 2)[1] for x in (TRIPLET, Triplet(40, 40, 9)))

@@ -135,6 +135,20 @@ def test_tiles_store_both_triangles_as_a_copy_would(request, in_tiles, name, row
     np.testing.assert_equal(smm.matmul(A, B, hermitian=True).to_blocks(), plan(A, B).to_blocks())
 
 
+@pytest.mark.parametrize("name", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("lacks", ["masks", "gain"])
+def test_tiles_that_would_mirror_may_lack_masks_or_be_turned_down(
+    request, in_tiles, monkeypatch, name, lacks
+):
+    A, a = matrix(device := request.getfixturevalue(name), ROWS, INNER, density=0.4)
+    if lacks == "masks":
+        monkeypatch.setattr(device.target.fitted, "most_mask_words", 0)
+    else:  # Only once the result is known.
+        monkeypatch.setattr(cost, "tiles_pay", lambda *given: len(given) < 6)
+    assert_hermitian(smm.matmul(A, A.T, hermitian=True), a @ a.T)
+    assert len(in_tiles) == (lacks == "masks")
+
+
 def test_a_triangle_goes_in_tiles_if_the_whole_would(emulated, monkeypatch):
     A, _ = matrix(emulated, [6] * 32, [6] * 11, density=1)
     B, names = A.T, []

@@ -151,7 +151,7 @@ class Fitted:
 
     # Sparse patterns.
     most_mask_words = 2**26
-    marking_teams = 2**14
+    marking_teams = 2**13
     """With fewer rows than this, several teams share one."""
 
     # Sparse products.

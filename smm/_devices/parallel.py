@@ -5,7 +5,6 @@ A *team* takes one item at a time. It is a warp on a GPU, and one thread on the 
 
 import functools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,18 +27,28 @@ TeamKernel = Callable[[Target], Source]
 
 
 @functools.cache
-def team_kernel(template: str, dtype: Any = None, **settings: Any) -> TeamKernel:
+def team_kernel(
+    template: str, dtype: Any = None, *, local_bytes: int = 0, **settings: Any
+) -> TeamKernel:
     """Return a kernel, given its template, the dtype of `element`, and what else that uses.
 
-    Its name tells them all, as in smm_sparse_move_float64_transposes.
+    Its name tells them all, as in smm_sparse_move_float64_transposes. On a GPU, each team gets
+    `local_bytes` of shared memory.
     """
     words = [key if value is True else str(value) for key, value in settings.items() if value]
     name = "_".join(
         filter(None, ["smm", template.replace("/", "_"), dtype and np.dtype(dtype).name, *words])
     )
-    return functools.cache(
-        partial(render, template, name, dtype=dtype, threads=_GPU_THREADS, **settings)
-    )
+
+    @functools.cache
+    def source(target: Target) -> Source:
+        shared_bytes = _GPU_THREADS // target.warp * local_bytes if target.warp else 0
+        return render(
+            template, name, target, dtype=dtype, threads=_GPU_THREADS, shared_bytes=shared_bytes,
+            **settings,
+        )  # fmt: skip
+
+    return source
 
 
 def resident_teams(device: Device, scratch_bytes: int) -> int:

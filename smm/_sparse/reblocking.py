@@ -14,7 +14,7 @@ from smm._sparse import flat
 from smm._sparse.axis import Axis, check_block_count
 from smm._sparse.counting import Tally
 from smm._sparse.pattern import Pattern
-from smm._sparse.symbolic import Marker, Search, compile_beside_marking
+from smm._sparse.symbolic import Marker, Search, compile_beside_marking, marking_kernel
 from smm._sparse.values import Values
 
 
@@ -71,7 +71,7 @@ def overlapping(
     stored: Array, lefts: Array | None,
 ) -> Pattern:  # fmt: skip
     """Return the pattern of sparse/mark_overlaps.j2."""
-    kernel = team_kernel("sparse/mark_overlaps", wide=stored.dtype == np.int64)
+    kernel = marking_kernel("sparse/mark_overlaps", wide=stored.dtype == np.int64)
     arguments = {"columns": columns, "across": len(columns), "stored": stored, "lefts": lefts}
     arguments |= {"firsts": queue.device.upload(firsts), "ends": queue.device.upload(ends)}
     marker = Marker(kernel, arguments, int((ends - firsts).sum()))

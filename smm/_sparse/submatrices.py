@@ -9,7 +9,7 @@ from smm._devices.device import Queue
 from smm._devices.parallel import team_kernel
 from smm._sparse.axis import Axis, check_block_count
 from smm._sparse.counting import Tally
-from smm._sparse.symbolic import Marker, Search, compile_beside_marking
+from smm._sparse.symbolic import Marker, Search, compile_beside_marking, marking_kernel
 from smm._sparse.values import Values
 
 _CACHED_BLOCKS, _SHORT_ROW, _NEAR_ROWS = 2**14, 64, 8
@@ -32,7 +32,7 @@ def submatrix(
     settings = {"prefetches": device.is_host and _are_scattered(block_rows, met)}
     compile_beside_marking(queue, team_kernel("sparse/submatrix", values.dtype, **settings))
     arguments = {"old": old, "old_rows": old_rows, "firsts": firsts, "new_columns": new_columns}
-    marker = Marker(team_kernel("sparse/mark_chosen", **settings), arguments, met)
+    marker = Marker(marking_kernel("sparse/mark_chosen", **settings), arguments, met)
     result = Values.empty(queue, Search(Tally(queue), rows, columns, marker).finish(), values.dtype)
     result.for_each_part(
         queue, "sparse/submatrix", settings, old=old, old_rows=old_rows, old_columns=old_columns,

@@ -20,18 +20,25 @@ from smm._stacks.sorting import table_steps
 _LEAST_MASK_WORDS = 2**20
 _HEADER_WORDS, _GROUP_WORDS = 4, 33
 _LEAST_PART_WORK = 16
+_LOCAL_WORDS = 32 * 32
+"""Of shared memory for each team on a GPU. One top of a mask covers as many."""
 _CHUNK = 128
 """The blocks, or rows, that a team takes at once in a selection."""
 
 
+def marking_kernel(template: str, **settings: Any) -> TeamKernel:
+    """Return a kernel on templates/sparse/marking.j2."""
+    return team_kernel(template, local_bytes=4 * _LOCAL_WORDS, **settings)
+
+
 class Marker(NamedTuple):
-    """A kernel on templates/sparse/marking.j2, its own arguments, and roughly its marks."""
+    """A `marking_kernel`, its own arguments, and roughly its marks."""
 
     kernel: TeamKernel
     arguments: dict[str, Any]
     work: int
-    crosses: bool = False
-    """Whether a launch without counts comes first, and marks in any row. It needs `has_masks`."""
+    mirrors: bool = False
+    """Whether each block brings its mirror image, if a GPU `has_masks`. Weights are then lost."""
 
 
 class Search:
@@ -52,15 +59,20 @@ class Search:
         if has_masks(queue.device, rows, columns, marker.work):
             self._masks = queue.scratch_zeros(count * self._pitch, np.uint32)
             parts = min(fitted.marking_teams, marker.work // _LEAST_PART_WORK) // count or 1
+        words = ceil_div(len(columns), 32)
+        is_worth = words <= min(_LOCAL_WORDS, marker.work // (count * parts or 1))
+        self._local_words = words if is_worth else 0
         self.counts = queue.scratch((3, count), np.int64)
         """Each row's blocks, weight and elements."""
         self.starts = self._allocate((3, count + 1), np.int64)
         self._summary = tally.take(5)
         self._found: Pattern | None = None
         unwritten = dict.fromkeys(("starts", "block_rows", "indices", "offsets"))
-        if marker.crosses:
-            self._run(parts, None, **unwritten)
-        self._run(parts, self.counts, **unwritten)
+        self.is_mirrored = marker.mirrors and bool(self._masks) and not queue.device.is_host
+        if self.is_mirrored:
+            self._run(parts, None, is_marked=False, **unwritten)
+            parts = 1
+        self._run(parts, self.counts, is_marked=self.is_mirrored, **unwritten)
         add_up(queue, self.counts, self.starts, self._summary)
 
     @property
@@ -78,8 +90,8 @@ class Search:
             self._found = new = _new_pattern(device, self._allocate, *self._axes, indptr, *sizes)
             if blocks:
                 self._run(
-                    1, self.counts, starts=self.starts, block_rows=new.block_rows,
-                    indices=new.indices, offsets=new.offsets,
+                    1, self.counts, is_marked=bool(self._masks), starts=self.starts,
+                    block_rows=new.block_rows, indices=new.indices, offsets=new.offsets,
                 )  # fmt: skip
             self._masks = None
         return self._found
@@ -92,8 +104,9 @@ class Search:
         parallel_for(
             queue, kernel, len(rows) * parts, work + len(rows),
             scratch_bytes=0 if self._masks else 4 * pitch, masks=self._masks,
-            pitch=pitch, tops=self._tops, parts=parts, row_count=len(rows),
-            heights=rows.sizes, widths=columns.sizes, counts=counts, **given, **arguments,
+            pitch=pitch, tops=self._tops, local_words=self._local_words, parts=parts,
+            row_count=len(rows), heights=rows.sizes, widths=columns.sizes, counts=counts, **given,
+            **arguments,
         )  # fmt: skip
 
 

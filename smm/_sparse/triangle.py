@@ -14,7 +14,7 @@ from smm._sparse.counting import Tally
 from smm._sparse.flat import long_piece
 from smm._sparse.ordering import COLUMNS, ROWS, Order, inherit_orders, pass_order
 from smm._sparse.pattern import Pattern
-from smm._sparse.symbolic import Marker, Search, has_masks, pattern_of_keys
+from smm._sparse.symbolic import Marker, Search, has_masks, marking_kernel, pattern_of_keys
 from smm._sparse.values import Values
 from smm._stacks.sorting import ascending_order
 
@@ -72,7 +72,7 @@ class Triangle:
         axes, work = (pattern.rows, pattern.columns), _SORTED_BLOCK_WORDS * blocks
         given = {"pattern": pattern, "ranks": self.ranks, "norms": norms, "eps": eps}
         if not queue.device.is_host and has_masks(queue.device, *axes, work):
-            marker = Marker(team_kernel("sparse/triangle/mark_whole"), given, work, copies == 2)
+            marker = Marker(marking_kernel("sparse/triangle/mark_whole"), given, work, copies == 2)
             chosen = Search(Tally(queue), *axes, marker).finish()
         else:
             chosen = _by_sorting(queue, pattern, copies, given)

@@ -33,7 +33,8 @@ class Packing(NamedTuple):
 class Outcome(NamedTuple):
     """What is known once the result has its pattern."""
 
-    result: Pattern
+    elements: int
+    """That are summed."""
     cta_tiles: int
 
 
@@ -126,7 +127,7 @@ def tiles_pay(
     terms, waste = _share(factors, given) * _terms(factors), 1.0
     if outcome:
         # Each CTA tile looks up all the panels in its row of A, however few B has too.
-        full_tiles = outcome.result.elements / (left.reach * right.reach)
+        full_tiles = outcome.elements / (left.reach * right.reach)
         if full_tiles * left.per_row * fitted.lookup_cost > terms:
             return False
         if given is not None:  # A CTA tile is summed whole, however little of it is wanted.

@@ -9,11 +9,10 @@ from smm._core.errors import SmmValueError
 from smm._core.integers import ceil_div
 from smm._core.limits import MAX_FACTOR_ELEMENTS, MAX_INDEX
 from smm._devices.device import Queue
-from smm._devices.parallel import team_kernel
 from smm._sparse.axis import Axis, check_block_count
 from smm._sparse.counting import Tally
 from smm._sparse.pattern import Pattern
-from smm._sparse.symbolic import Marker, Search
+from smm._sparse.symbolic import Marker, Search, marking_kernel
 from smm._sparse.transposition import norms_in_view, transposed_view
 from smm._sparse.triangle import Triangle
 from smm._sparse.values import Values
@@ -103,12 +102,15 @@ def check_size(factors: Factors) -> None:
 
 def search_product(
     tally: Tally, factors: Factors, axes: tuple[Axis, Axis] | None = None, *,
-    is_scratch: bool = False, arguments: dict[str, Any] | None = None, **settings: int,
+    is_scratch: bool = False, mirrors: bool = False, arguments: dict[str, Any] | None = None,
+    **settings: int,
 ) -> Search:  # fmt: skip
     """Start to find the pattern of A @ B. See templates/spgemm/mark_products.j2 for the weights."""
-    kernel = team_kernel(
+    kernel = marking_kernel(
         "spgemm/mark_products", filtered=factors.is_filtered, halved=factors.is_halved, **settings
     )
-    marker = Marker(kernel, {"factors": factors, **(arguments or {})}, factors.rough_products)
+    marker = Marker(
+        kernel, {"factors": factors, **(arguments or {})}, factors.rough_products, mirrors
+    )
     rows, columns = axes or (factors.a.rows, factors.b.columns)
     return Search(tally, rows, columns, marker, is_scratch=is_scratch)

@@ -12,7 +12,7 @@ import numpy as np
 from smm._codegen.source import Source
 from smm._codegen.targets import Target
 from smm._devices.parallel import TeamKernel, team_kernel
-from smm._sparse.symbolic import selection_kernels
+from smm._sparse.symbolic import marking_kernel, selection_kernels
 from smm._sparse.triangle import mirror_kernel
 from smm._spgemm.blockwise.kernels import block_sources
 from smm._spgemm.blockwise.tasks import MOST_GROUP_ROWS
@@ -47,7 +47,9 @@ def _helpers(
         steps = "count_pairs", *["key_pairs"] * finds_pattern, "write_tasks"
         kernels += (sorted_kernel(step, is_filtered, is_halved) for step in steps)
     elif finds_pattern:
-        kernels.append(team_kernel("spgemm/mark_products", filtered=is_filtered, halved=is_halved))
+        kernels.append(
+            marking_kernel("spgemm/mark_products", filtered=is_filtered, halved=is_halved)
+        )
     if finds_pattern or method != "rowwise":
         kernels.append(team_kernel("sparse/add_up"))
     if isinstance(method, TileConfig):
@@ -57,8 +59,9 @@ def _helpers(
     if finds_pattern and ((is_filtered and not is_halved) or method == "sorted"):
         kernels += selection_kernels()
     if is_halved:
-        step = "key_blocks" if target.platform == "c" else "mark_whole"
-        kernels += team_kernel(f"sparse/triangle/{step}"), mirror_kernel(dtype)
+        by_masks = marking_kernel("sparse/triangle/mark_whole")
+        by_keys = team_kernel("sparse/triangle/key_blocks")
+        kernels += by_keys if target.platform == "c" else by_masks, mirror_kernel(dtype)
     elif finds_pattern and is_filtered:  # Small blocks of the result are then dropped.
         kernels.append(team_kernel("sparse/combine", dtype))
     return [kernel(target) for kernel in kernels]
@@ -76,13 +79,13 @@ def _tiled(
     dtype: np.dtype[Any], config: TileConfig, ops: Ops, is_filtered: bool, is_halved: bool,
     finds_pattern: bool, mirrors: bool,
 ) -> Iterator[TeamKernel]:  # fmt: skip
-    yield team_kernel("spgemm/tiled/mark_tiles")
+    yield marking_kernel("spgemm/tiled/mark_tiles")
     for side, op in zip((config.a, config.b), ops, strict=True):
         for step in ("survey_panels", "find_sources", *["weigh_panels"] * is_filtered):
             yield team_kernel(f"spgemm/tiled/{step}", side=side)
         yield team_kernel("spgemm/tiled/pack_panels", dtype, side=side, op=op, k_tile=config.k_tile)
     if finds_pattern:
-        yield team_kernel(
+        yield marking_kernel(
             "spgemm/mark_products", filtered=is_filtered, halved=is_halved, k_tile=config.k_tile
         )
     for step in ("count_k_tiles", "list_k_tiles"):

@@ -176,7 +176,8 @@ def _method(
     if is_sorted:
         method = SortedProduct(tally, factors, given, dtype, keep)
     else:
-        outline = search_product(tally, factors) if given is None else given
+        mirrors = factors.may_mirror and bool(tiles)
+        outline = search_product(tally, factors, mirrors=mirrors) if given is None else given
         if is_tiny:
             method = RowwiseProduct(queue, factors, _finished(outline), dtype)
             if recent and len(method.result) < room(factors):
@@ -185,6 +186,8 @@ def _method(
             # For a given pattern, the cost model may yet turn tiles down.
             ready = (a, b) if at_once and given is None else None
             method = _in_tiles(tally, factors, outline, tiles, keep, ready) if tiles else None
+            if not method and isinstance(outline, Search) and outline.is_mirrored:
+                outline = search_product(tally, factors)
             method = method or _blockwise(tally, factors, outline, dtype, keep, recent)
     inherit_orders(method.result, factors.a, factors.b)
     return method
@@ -247,16 +250,17 @@ def _in_tiles(
     tiles = search_grid(tally, panels, tiling) if by_panels else None  # It needs no blocks.
     packer = ready and Packer(queue, factors, tiling, *ready, queue.scratch_zeros(2, np.uint32))
     result, mirrors = _finished(outline), factors.may_mirror and by_panels
-    stored = triangle.whole_of(queue, result) if triangle and mirrors else result
+    if triangle and mirrors and isinstance(outline, Search) and not outline.is_mirrored:
+        result = triangle.whole_of(queue, result)
     if packer:
         packer.pack_b()
     tiles = tiles or search_tiles(tally, result, left.axis, right.axis)
     grid = tiles.finish()
-    if not (result and pays(cost.Outcome(result, len(grid)))):
+    if not (result and pays(cost.Outcome(result.elements // (1 + mirrors), len(grid)))):
         return None
     k_tiles = tiles.weight if by_panels else None
     method = TiledProduct(
-        tally, factors, panels, stored, tiling, grid, k_tiles, keep, packer, mirrors
+        tally, factors, panels, result, tiling, grid, k_tiles, keep, packer, mirrors
     )
     if factors.is_filtered and isinstance(outline, Search):
         left_over = cost.Unskipped(outline.weight, method.rough_k_tiles)

@@ -4,12 +4,11 @@ import numpy as np
 
 from smm._core.integers import ceil_div, starts_of
 from smm._devices.device import Device
-from smm._devices.parallel import team_kernel
 from smm._sparse.axis import Axis
 from smm._sparse.counting import Tally
 from smm._sparse.ordering import Order
 from smm._sparse.pattern import Pattern
-from smm._sparse.symbolic import Marker, Search
+from smm._sparse.symbolic import Marker, Search, marking_kernel
 
 _PLACE = np.dtype([("rank", np.int32), ("index", np.uint16), ("size", np.uint16)])
 """A `Place` in the templates: a block's rank in the order, an index in it, and its size."""
@@ -49,7 +48,7 @@ def search_tiles(
     into the tiles.
     """
     arguments = {"pattern": pattern, "rows": rows, "columns": columns}
-    marker = Marker(team_kernel("spgemm/tiled/mark_tiles"), arguments, len(pattern))
+    marker = Marker(marking_kernel("spgemm/tiled/mark_tiles"), arguments, len(pattern))
     if rows and columns:
         return Search(tally, rows.spans, columns.spans, marker, is_scratch=True)
     down = rows.cta_tiles if rows else pattern.rows
