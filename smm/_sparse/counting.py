@@ -32,10 +32,15 @@ class Tally:
         assert self._taken <= _TALLY_WORDS
         return self._words.view(self._taken - count, count)
 
+    def wait(self) -> None:
+        """Fetch the words that have been taken, unless that has been done."""
+        if self._taken > len(self._fetched):
+            self._fetched = self.queue.download(self._words)[: self._taken].tolist()
+
     def read(self, words: Array) -> list[int]:
         first = (words.pointer - self._words.pointer) // words.dtype.itemsize
         if first >= len(self._fetched):
-            self._fetched = self.queue.download(self._words)[: self._taken].tolist()
+            self.wait()
         return self._fetched[first : first + words.shape[0]]
 
 

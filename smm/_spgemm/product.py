@@ -235,8 +235,8 @@ def _in_tiles(
 ) -> TiledProduct | None:  # fmt: skip
     """Return the tiled method, if the cost model still favours it after a survey.
 
-    Values that are `ready` are packed on either side of the wait, which keeps the device busy
-    while the host starts the small kernels.
+    Values that are `ready` are packed right after the wait, which keeps the device busy while the
+    host starts the small kernels.
     """
     given = None if isinstance(outline, Search) else outline
     tiling = _, left, right = survey(tally, factors, config)
@@ -248,12 +248,11 @@ def _in_tiles(
     by_panels = given is None and is_in_order
     panels = panels_of(queue, factors, tiling)
     tiles = search_grid(tally, panels, tiling) if by_panels else None  # It needs no blocks.
+    tally.wait()  # Not behind the packing.
     packer = ready and Packer(queue, factors, tiling, *ready, queue.scratch_zeros(2, np.uint32))
     result, mirrors = _finished(outline), factors.may_mirror and by_panels
     if triangle and mirrors and isinstance(outline, Search) and not outline.is_mirrored:
         result = triangle.whole_of(queue, result)
-    if packer:
-        packer.pack_b()
     tiles = tiles or search_tiles(tally, result, left.axis, right.axis)
     grid = tiles.finish()
     if not (result and pays(cost.Outcome(result.elements // (1 + mirrors), len(grid)))):

@@ -21,7 +21,7 @@ from smm._devices.gpu import Buffer, GpuQueue, new_array
 if TYPE_CHECKING:
     from smm._devices.cuda.device import CudaDevice
 
-_ALIGNMENT = 256
+_ALIGNMENT, _CLEARED_BYTES = 256, 2 * 2**20
 
 
 class CudaQueue(GpuQueue):
@@ -173,6 +173,8 @@ class ChainedQueue(CudaQueue):
     That protects smm's own memory, so nothing of it is held. A graph stands outside the chain.
     """
 
+    _next_zeros = _end_of_zeros = 0
+
     def __enter__(self) -> Self:
         super().__enter__()
         if self.is_capturing:
@@ -201,6 +203,20 @@ class ChainedQueue(CudaQueue):
             return super().empty(shape, dtype)
         allocate = self.device.memory.allocate_in_chain
         return new_array(lambda nbytes: allocate(nbytes, self._handle), shape, dtype)
+
+    def scratch_zeros(self, length: int, dtype: DTypeLike) -> Array:
+        """Small arrays are cut from one that is cleared ahead, which spares the host launches."""
+        nbytes = length * (dtype := np.dtype(dtype)).itemsize
+        if nbytes > _CLEARED_BYTES or self.is_capturing:
+            return super().scratch_zeros(length, dtype)
+        if self._next_zeros + nbytes >= self._end_of_zeros:
+            self._zeros = self.scratch(_CLEARED_BYTES, np.uint8)
+            self.clear(self._zeros)
+            self._next_zeros = self._zeros.pointer
+            self._end_of_zeros = self._next_zeros + _CLEARED_BYTES
+        pointer = self._next_zeros
+        self._next_zeros += nbytes + -nbytes % _ALIGNMENT
+        return Array(self._zeros.owner, pointer, (length,), dtype, nbytes)
 
     def clear(self, array: Array) -> None:
         self._in_chain(super().clear, array)

@@ -4,7 +4,6 @@ A thread block owns a CTA tile of the result, which holds many blocks, and fetch
 for all of them. Every sum runs through k in order, whatever the order of the rows and columns.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +38,7 @@ class Tiling(NamedTuple):
 
 
 class Packer:
-    """One call's packed panels. It starts with A's, and packs B's when first asked to."""
+    """One call's packed panels."""
 
     def __init__(
         self, queue: Queue, factors: Factors, tiling: Tiling, a: Values, b: Values, zeros: Array
@@ -49,12 +48,7 @@ class Packer:
         tiling.b.find_sources(queue, factors.b)
         shared = tiling.config.k_tile, self.is_not_finite
         self.a = tiling.a.pack(queue, a, factors.ops.op_a, *shared)
-        self._pack_b = partial(tiling.b.pack, queue, b, factors.ops.op_b, *shared)
-        self._b: Array | None = None
-
-    def pack_b(self) -> Array:
-        self._b = self._b or self._pack_b()
-        return self._b
+        self.b = tiling.b.pack(queue, b, factors.ops.op_b, *shared)
 
 
 def panels_of(queue: Queue, factors: Factors, tiling: Tiling) -> Factors:
@@ -139,7 +133,6 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
             except IndexError:
                 words = queue.zeros(2, np.uint32)
             packer = Packer(queue, factors, self._tiling, a, b, words)
-        packed_b = packer.pack_b()
         c = (Mirrored if self._mirrors else Values).empty(queue, self.result, a.dtype)
         for batch in self.batches(queue):
             (count,) = batch["tiles"].shape
@@ -152,7 +145,7 @@ class TiledProduct(BatchedLists[dict[str, Array]]):
                 row_places=left.axis.places,
                 column_places=right.axis.places,
                 a=packer.a,
-                b=packed_b,
+                b=packer.b,
                 c=c.data,
                 alpha=a.dtype.type(alpha),  # Rounded as the blockwise method's is.
             )
