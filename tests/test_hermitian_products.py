@@ -116,8 +116,10 @@ def test_half_of_the_cta_tiles_go_in_any_numbering(request, in_tiles, name):
         ([5, 13, 70, 1, 23, 6] * 2, [3, 8, 5], "float64"),
         ([5, 13, 70, 1, 23, 6] * 2, [3, 23], "float32"),
         ([40, 5, 13, 6, 9], [4, 3, 5], "complex64"),
-        ([1] * 131, [3], "float64"),
-        ([1] * 131, [3, 32], "float64"),
+        ([1, 2] * 45, [3], "float64"),
+        ([1, 2] * 45, [3, 32], "float64"),
+        ([1] * 67, [3, 32], "complex128"),
+        ([150, 3], [3, 32], "float64"),
     ],
 )
 def test_tiles_store_both_triangles_as_a_copy_would(request, in_tiles, name, rows, inner, dtype):
@@ -136,17 +138,17 @@ def test_tiles_store_both_triangles_as_a_copy_would(request, in_tiles, name, row
 
 
 @pytest.mark.parametrize("name", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("lacks", ["masks", "gain"])
-def test_tiles_that_would_mirror_may_lack_masks_or_be_turned_down(
-    request, in_tiles, monkeypatch, name, lacks
-):
-    A, a = matrix(device := request.getfixturevalue(name), ROWS, INNER, density=0.4)
+@pytest.mark.parametrize("lacks", ["masks", "room", "gain"])
+def test_tiles_that_would_mirror_may_lack_something(request, in_tiles, monkeypatch, name, lacks):
+    rows = [1] * 131 if lacks == "room" else ROWS
+    A, a = matrix(device := request.getfixturevalue(name), rows, INNER, density=0.4)
     if lacks == "masks":
         monkeypatch.setattr(device.target.fitted, "most_mask_words", 0)
-    else:  # Only once the result is known.
+    elif lacks == "gain":  # Only once the result is known.
         monkeypatch.setattr(cost, "tiles_pay", lambda *given: len(given) < 6)
     assert_hermitian(smm.matmul(A, A.T, hermitian=True), a @ a.T)
-    assert len(in_tiles) == (lacks == "masks")
+    mirrored = [isinstance(each, Mirrored) for each in in_tiles]
+    assert mirrored == {"masks": [True], "room": [False], "gain": []}[lacks]
 
 
 def test_a_triangle_goes_in_tiles_if_the_whole_would(emulated, monkeypatch):

@@ -46,7 +46,7 @@ class Factors(NamedTuple):
     triangle: Triangle | None = None
     """If there is one, only its blocks of the result are found."""
     may_mirror: bool = False
-    """Whether a method may return the whole of that triangle, as `Mirrored` values."""
+    """Whether the tiled method finds the whole of that triangle, and gives `Mirrored` values."""
 
     @property
     def is_filtered(self) -> bool:
@@ -102,15 +102,17 @@ def check_size(factors: Factors) -> None:
 
 def search_product(
     tally: Tally, factors: Factors, axes: tuple[Axis, Axis] | None = None, *,
-    is_scratch: bool = False, mirrors: bool = False, arguments: dict[str, Any] | None = None,
-    **settings: int,
+    is_scratch: bool = False, arguments: dict[str, Any] | None = None, **settings: int,
 ) -> Search:  # fmt: skip
     """Start to find the pattern of A @ B. See templates/spgemm/mark_products.j2 for the weights."""
     kernel = marking_kernel(
         "spgemm/mark_products", filtered=factors.is_filtered, halved=factors.is_halved, **settings
     )
     marker = Marker(
-        kernel, {"factors": factors, **(arguments or {})}, factors.rough_products, mirrors
+        kernel,
+        {"factors": factors, **(arguments or {})},
+        factors.rough_products,
+        factors.may_mirror,
     )
     rows, columns = axes or (factors.a.rows, factors.b.columns)
     return Search(tally, rows, columns, marker, is_scratch=is_scratch)

@@ -34,7 +34,7 @@ from smm._spgemm.sorted import SortedProduct
 from smm._spgemm.tiled.axis import search_tiles
 from smm._spgemm.tiled.kernel import TileConfig, tile_config
 from smm._spgemm.tiled.product import Packer, TiledProduct, panels_of, search_grid
-from smm._spgemm.tiled.survey import survey, tiled_axis
+from smm._spgemm.tiled.survey import can_mirror, survey, tiled_axis
 
 
 class Method(Protocol):
@@ -155,6 +155,8 @@ def _method(
         check_size(factors)
     is_sorted, is_tiny = cost.sorting_pays(factors, given), cost.are_tiny(factors)
     tiles = _likely_tiles(factors, dtype, given, keep)
+    if factors.may_mirror and not (tiles and can_mirror(factors, tiles)):
+        factors = factors._replace(may_mirror=False)
     likely = "sorted" if is_sorted else "rowwise" if is_tiny else tiles or "blockwise"
     is_plain = at_once and given is None and not (threshold or factors.is_halved)
     recent = None
@@ -176,8 +178,7 @@ def _method(
     if is_sorted:
         method = SortedProduct(tally, factors, given, dtype, keep)
     else:
-        mirrors = factors.may_mirror and bool(tiles)
-        outline = search_product(tally, factors, mirrors=mirrors) if given is None else given
+        outline = search_product(tally, factors) if given is None else given
         if is_tiny:
             method = RowwiseProduct(queue, factors, _finished(outline), dtype)
             if recent and len(method.result) < room(factors):
@@ -187,7 +188,7 @@ def _method(
             ready = (a, b) if at_once and given is None else None
             method = _in_tiles(tally, factors, outline, tiles, keep, ready) if tiles else None
             if not method and isinstance(outline, Search) and outline.is_mirrored:
-                outline = search_product(tally, factors)
+                outline = search_product(tally, factors := factors._replace(may_mirror=False))
             method = method or _blockwise(tally, factors, outline, dtype, keep, recent)
     inherit_orders(method.result, factors.a, factors.b)
     return method

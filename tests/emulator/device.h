@@ -137,6 +137,7 @@ void mbarrier_init(Mbarrier& mbarrier, int count);
 
 void mbarrier_wait(Mbarrier& mbarrier, unsigned phase);
 void mbarrier_arrive_and_expect(Mbarrier& mbarrier, int bytes);
+inline void fence_for_tma() {}
 void tma_load(void* to, const void* from, int bytes, Mbarrier& mbarrier);
 
 inline SharedAddress kept_in_register(char* pointer, int /* lane */) { return pointer; }

@@ -52,6 +52,16 @@ class TileConfig:
     def __hash__(self) -> int:
         return hash((self.a, self.b))  # Hashing all that it holds would take as long as a launch.
 
+    @property
+    def staging_bytes(self) -> int:
+        """For the transpose of a CTA tile, whose padding spreads the lanes over all banks."""
+        return self.b.length * (self.a.length + 4) * np.dtype(self.mma.engine.stored).itemsize
+
+    def can_mirror(self, blocks: int) -> bool:
+        """Tell whether the ring holds the last stage of a CTA tile with so many blocks."""
+        map_bytes = 8 * (self.a.length + self.b.length + 2 * blocks)
+        return self.staging_bytes + map_bytes <= self.ring_bytes
+
 
 def has_tiles(target: Target) -> bool:
     """Tell whether one warp can do all the copying, and padding in double is cheap."""
@@ -76,7 +86,8 @@ def _config(
     a = Side("a", down * shape.mmas_down * mma.rows, mma.rows, down)
     b = Side("b", across * shape.mmas_across * mma.columns, mma.columns, across)
 
-    header_bytes = shape.stages * 16 * (target.warp + down * across + 1)  # commands and mbarriers
+    # The commands and the mbarriers.
+    header_bytes = 16 * (shape.stages * (target.warp + down * across + 1) + 1)
     room = (target.shared_bytes + _RESERVED_BYTES) // shape.resident - _RESERVED_BYTES
     ring_bytes = (room - header_bytes) // 128 * 128
     k_group_bytes = K_GROUP * (a.length + b.length) * mma.engine.value_bytes
@@ -95,7 +106,10 @@ def _config(
 
 
 def tile_kernel(config: TileConfig, *, mirrors: bool = False) -> Source:
-    """With `mirrors`, its epilogue also stores each block's conjugate transpose."""
+    """With `mirrors`, its epilogue also stores each block's conjugate transpose.
+
+    That needs `can_mirror`.
+    """
     return _kernel(config, mirrors)
 
 

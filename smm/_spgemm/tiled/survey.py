@@ -54,6 +54,15 @@ def survey(tally: Tally, factors: Factors, config: TileConfig) -> Tiling:
     return Tiling(config, *both)
 
 
+def can_mirror(factors: Factors, config: TileConfig) -> bool:
+    """Tell whether the tile kernel can store both triangles. Blocks of size 1 may be too many."""
+    if not factors.triangle or (order := factors.triangle.order) is None:
+        return False
+    sides = (factors.a.rows, config.a), (factors.b.columns, config.b)
+    down, across = (tiled_axis(factors.a.device, x, order, side.length).spans for x, side in sides)
+    return config.can_mirror(down.distinct[-1] * across.distinct[-1])
+
+
 def tiled_axis(device: Device, axis: Axis, order: Order, length: int) -> TiledAxis:
     """Return one of the latest, or else make it."""
     latest = _tiled_axes.setdefault(axis, deque(maxlen=_KEPT_TILED_AXES))
