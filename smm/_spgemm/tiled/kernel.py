@@ -17,6 +17,7 @@ K_GROUP = 8
 """The values of k that one `mma` instruction takes."""
 
 _RESERVED_BYTES = 1024  # Each thread block takes this much shared memory for itself.
+_MIRRORS_BYTES = 128  # The kernel that mirrors takes this from its ring, for one more mbarrier.
 
 
 class Side(NamedTuple):
@@ -60,7 +61,7 @@ class TileConfig:
     def can_mirror(self, blocks: int) -> bool:
         """Tell whether the ring holds the last stage of a CTA tile with so many blocks."""
         map_bytes = 8 * (self.a.length + self.b.length + 2 * blocks)
-        return self.staging_bytes + map_bytes <= self.ring_bytes
+        return self.staging_bytes + map_bytes <= self.ring_bytes - _MIRRORS_BYTES
 
 
 def has_tiles(target: Target) -> bool:
@@ -86,8 +87,7 @@ def _config(
     a = Side("a", down * shape.mmas_down * mma.rows, mma.rows, down)
     b = Side("b", across * shape.mmas_across * mma.columns, mma.columns, across)
 
-    # The commands and the mbarriers.
-    header_bytes = 16 * (shape.stages * (target.warp + down * across + 1) + 1)
+    header_bytes = shape.stages * 16 * (target.warp + down * across + 1)  # commands and mbarriers
     room = (target.shared_bytes + _RESERVED_BYTES) // shape.resident - _RESERVED_BYTES
     ring_bytes = (room - header_bytes) // 128 * 128
     k_group_bytes = K_GROUP * (a.length + b.length) * mma.engine.value_bytes
@@ -122,4 +122,5 @@ def _kernel(config: TileConfig, mirrors: bool) -> Source:
         target, dtype=engine.summed, stored=real_type(engine.stored), config=config,
         threads=(config.a.warps * config.b.warps + 1) * target.warp,
         shared_bytes=config.shared_bytes, mirrors=mirrors,
+        ring_bytes=config.ring_bytes - _MIRRORS_BYTES * mirrors,
     )  # fmt: skip
