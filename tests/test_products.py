@@ -246,3 +246,12 @@ def test_several_teams_pack_a_deep_panel(emulated, in_tiles):
         matrix(emulated, [150, 3], [9], density=1),
     )
     assert_equals(A @ B, a @ b, 153)
+
+
+@pytest.mark.parametrize("wanted", [0.05, 0.6])
+def test_tiny_blocks_of_one_shape_keep_a_pattern_with_short_or_long_rows(wanted):
+    rng, sizes = np.random.default_rng(0), [2] * 60
+    stored, kept = (np.kron(rng.random((60, 60)) < x, np.ones((2, 2))) for x in (0.5, wanted))
+    a = stored * rng.random(stored.shape)
+    A, out = (BlockMatrix.from_dense(x, sizes, device="cpu") for x in (a, kept))
+    assert_equals(smm.matmul(A, A, out=out, keep_pattern=True), a @ a * kept, terms=120)
