@@ -10,6 +10,7 @@ from matrices import assert_equals, densities, mask_of, matrix, norms_of, seeds
 import smm
 from smm import BlockMatrix
 from smm._codegen.fitted import Fitted
+from smm._devices import registry
 from smm._gradients.catalogue import form_for
 from smm._sparse import ordering
 from smm._sparse.triangle import Mirrored
@@ -71,6 +72,25 @@ def test_a_plan_computes_half_of_the_blocks(home):
     assert_hermitian(C := plan(A, 2 * B), 2 * a @ a.T)
     assert_hermitian(plan(A, B, beta=-2, out=C), -3 * a @ a.T)
     assert_hermitian(plan(A, B, beta=1, out=C.identity_like()), a @ a.T + np.eye(len(a)))
+
+
+def test_a_graph_replays_a_plan_after_its_memory_could_have_been_reused(driver, in_tiles):
+    gpu, stream = registry.named_device("cuda"), driver.new_stream()
+    A, a = matrix(gpu, ROWS, INNER)
+    plan = smm.plan_matmul(A, A, op_b="T", hermitian=True)
+    driver.begin_capture(stream)
+    C = plan(A, A, stream=stream)
+    plan(A, A, beta=2, out=C, stream=stream)
+    graph = driver.end_capture(stream)
+    del plan
+    in_tiles.clear()
+    for seed in 1, 2:
+        B, b = matrix(gpu, ROWS, INNER, seed=seed)
+        assert_hermitian(smm.matmul(B, B, op_b="T", hermitian=True), b @ b.T)
+        graph.replay(driver.stream(stream))
+        smm.synchronize()
+        assert_hermitian(C, 3 * a @ a.T)
+    graph.destroy()
 
 
 def test_a_given_pattern_must_be_symmetric(home):
