@@ -231,6 +231,28 @@ def test_factors_below_the_range_of_single_precision_keep_their_digits(backend, 
     assert both.trace() == pytest.approx(tiny * 2e38, **close)
 
 
+@pytest.mark.parametrize("eps", [0, 1e-3])
+def test_the_modulus_of_alpha_may_be_too_large_for_a_float(cpu, eps):
+    F, alpha = BlockMatrix.identity([1], dtype="complex128", device="cpu") / 2, 1.5e308 + 1.5e308j
+    assert smm.matmul(F, F, alpha=alpha, eps=eps).trace() == alpha / 4
+    assert smm.einsum("ij,jk->ik", F, F, alpha=alpha, eps=eps).to_dense() == alpha / 4
+
+
+@pytest.mark.parametrize(("teams", "has_masks"), [(3, True), (6, True), (3, False)])
+@pytest.mark.parametrize("columns", [1025, 32768, 32769])
+def test_long_rows_are_marked_within_and_beyond_shared_memory(
+    backend, monkeypatch, teams, has_masks, columns
+):
+    monkeypatch.setattr(backend.target.fitted, "marking_teams", teams)
+    if not has_masks:
+        monkeypatch.setattr(backend.target.fitted, "most_mask_words", 0)
+    a = 1.0 * (np.random.default_rng(0).random((3, columns)) < 0.1)
+    a[1, -1], a[2, : columns // 2] = 1, 0
+    csr = sparse.csr_array(a)
+    A = BlockMatrix.from_scipy(csr, [1] * 3, [1] * columns, device=backend.name)
+    np.testing.assert_equal((A.indptr, A.indices), (csr.indptr, csr.indices))
+
+
 def test_a_sorted_plan_runs_behind_the_cuda_back_end(driver, monkeypatch):
     monkeypatch.setattr(cost, "sorting_pays", lambda *_: True)
     monkeypatch.setattr(transposition, "LEAST_SORTED_ON_GPU", 1)

@@ -1,5 +1,6 @@
 """The public products of block matrices, at once or through a plan."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -223,7 +224,7 @@ class Update(NamedTuple):
             # The kernels take alpha in the dtype, where a tiny one would lose its digits.
             is_tiny = a.dtype.char in "fF" and abs(alpha) < SMALLEST_SINGLE
             first = SMALLEST_SINGLE if is_tiny else alpha
-            result = multiply(queue, a, b, first, eps / abs(alpha), pattern)
+            result = multiply(queue, a, b, first, threshold_for(eps, alpha), pattern)
             if is_tiny:
                 result = combine(queue, result.pattern, result, alpha / first)
         else:  # Neither A nor B is read.
@@ -233,6 +234,11 @@ class Update(NamedTuple):
             result = add(queue, result, beta, old)
         finish = triangle.mirrored if triangle else filtered
         return finish(queue, result, 0 if keep_pattern else eps)
+
+
+def threshold_for(eps: float, alpha: complex) -> float:
+    """Return `eps / abs(alpha)`, also where the modulus alone is too large for a float."""
+    return eps / math.hypot(alpha.real, alpha.imag)
 
 
 def checked_update(

@@ -8,7 +8,7 @@ from smm._core.handles import with_handle
 from smm._devices.device import Device, Queue
 from smm._matrix.block_array import check_same
 from smm._matrix.matrix import BlockMatrix
-from smm._matrix.products import checked_options
+from smm._matrix.products import checked_options, threshold_for
 from smm._sparse import flat
 from smm._tensor import operations
 from smm._tensor.contraction import plan_contraction
@@ -75,7 +75,7 @@ def _contracted(
         problem = problem._replace(
             a=problem.a._replace(norms=operations.block_norms(queue, a)),
             b=problem.b._replace(norms=operations.block_norms(queue, b)),
-            threshold=eps / abs(alpha),
+            threshold=threshold_for(eps, alpha),
         )
     method = plan_contraction(queue, problem, keep=False)
     return Blocks(a.device, method.result, method(queue, a.data, b.data, alpha))
