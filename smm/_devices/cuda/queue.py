@@ -111,21 +111,25 @@ class CudaQueue(GpuQueue):
     def scratch(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         """Small arrays are cut from the stream's slab, and so ask nothing of the driver."""
         shape, dtype = shape if isinstance(shape, tuple) else (shape,), np.dtype(dtype)
-        nbytes, memory = math.prod(shape) * dtype.itemsize, self.device.memory
+        nbytes = math.prod(shape) * dtype.itemsize
         if self.is_capturing:
             return self.empty(shape, dtype)
+        if pointer := self._cut_from_slab(nbytes):
+            return Array(None, pointer, shape, dtype, nbytes)
+        if pointer := self.device.memory.borrow(nbytes, self._handle):
+            self._borrowed += (pointer,)
+            return Array(None, pointer, shape, dtype, nbytes)
+        return self.empty(shape, dtype)
+
+    def _cut_from_slab(self, nbytes: int) -> int | None:
         if not (self._slab or self._used) and nbytes <= SLAB_BYTES:
-            self._slab = memory.take_slab(self.order)
+            self._slab = self.device.memory.take_slab(self.order)
             self._used = 0 if self._slab else SLAB_BYTES
             self.hold(self._slab)
-        if self._slab and self._used + nbytes <= SLAB_BYTES:
-            pointer = self._slab.pointer + self._used
-            self._used += nbytes + -nbytes % _ALIGNMENT
-        elif borrowed := memory.borrow(nbytes, self._handle):
-            self._borrowed += (pointer := borrowed,)
-        else:
-            return self.empty(shape, dtype)
-        return Array(None, pointer, shape, dtype, nbytes)
+        if not self._slab or (used := self._used) + nbytes > SLAB_BYTES:
+            return None
+        self._used += nbytes + -nbytes % _ALIGNMENT
+        return self._slab.pointer + used
 
     def clear(self, array: Array) -> None:
         call(cu.cuMemsetD8Async, array.pointer, 0, array.nbytes, self._handle)
@@ -205,18 +209,18 @@ class ChainedQueue(CudaQueue):
         return new_array(lambda nbytes: allocate(nbytes, self._handle), shape, dtype)
 
     def scratch_zeros(self, length: int, dtype: DTypeLike) -> Array:
-        """Small arrays are cut from one that is cleared ahead, which spares the host launches."""
+        """Small arrays come from a part of the slab that is cleared ahead, in one launch."""
         nbytes = length * (dtype := np.dtype(dtype)).itemsize
         if nbytes > _CLEARED_BYTES or self.is_capturing:
             return super().scratch_zeros(length, dtype)
         if self._next_zeros + nbytes >= self._end_of_zeros:
-            self._zeros = self.scratch(_CLEARED_BYTES, np.uint8)
-            self.clear(self._zeros)
-            self._next_zeros = self._zeros.pointer
-            self._end_of_zeros = self._next_zeros + _CLEARED_BYTES
+            if not (first := self._cut_from_slab(_CLEARED_BYTES)):
+                return super().scratch_zeros(length, dtype)
+            self.clear(Array(None, first, (_CLEARED_BYTES,), np.dtype(np.uint8), _CLEARED_BYTES))
+            self._next_zeros, self._end_of_zeros = first, first + _CLEARED_BYTES
         pointer = self._next_zeros
         self._next_zeros += nbytes + -nbytes % _ALIGNMENT
-        return Array(self._zeros.owner, pointer, (length,), dtype, nbytes)
+        return Array(None, pointer, (length,), dtype, nbytes)
 
     def clear(self, array: Array) -> None:
         self._in_chain(super().clear, array)
