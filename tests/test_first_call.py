@@ -67,6 +67,17 @@ def test_a_product_foresees_just_the_kernels_that_it_uses(
     assert f"{method.replace('cpu', 'rowwise')} product on {device.name}" in caplog.text
 
 
+@pytest.mark.usefixtures("emulated", "in_tiles")
+def test_tiles_that_mirror_foresee_no_copy(monkeypatch):
+    device, foreseen, used = EmulatedDevice(), set(), set()
+    monkeypatch.setitem(registry._opened, device.name, device)
+    A, load = smm.BlockMatrix.from_dense(np.ones((4, 4)), [2, 2], device=device.name), device.load
+    monkeypatch.setattr(device, "compile_ahead", lambda x: foreseen.update(() if foreseen else x))
+    monkeypatch.setattr(device, "load", lambda source: used.add(source) or load(source))
+    smm.matmul(A, A, hermitian=True)
+    assert foreseen == {each for each in used if "order_rows" not in each.name}
+
+
 @pytest.mark.parametrize("dtype", DTYPES[::3])
 @pytest.mark.parametrize("sizes", [[1, 9], [7, 37], [17, 70]], ids=str)
 def test_a_cpu_kernel_for_few_sizes_has_all_their_patches(cpu, sizes, dtype):

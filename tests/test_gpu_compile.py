@@ -154,7 +154,8 @@ def test_each_of_nvidias_compilers_takes_stacks_and_products(which):
     sources += (batch_kernel(SM_90, A.dtype, x, "Nt", 2)[1] for x in (TRIPLET, Triplet(40, 40, 9)))
     for method in ("blockwise", "sorted", tile_config(SM_90, A.dtype, A.pattern.columns)):
         for triangle in (None, Triangle()):
-            factors = Factors(A.pattern, A.pattern, triangle=triangle, may_mirror=bool(triangle))
+            mirrors = bool(triangle) and not isinstance(method, str)
+            factors = Factors(A.pattern, A.pattern, triangle=triangle, may_mirror=mirrors)
             sources += product_sources(SM_90, A.dtype, factors, method, **options)
     binary = compiler.compile("\n".join(source.text for source in dict.fromkeys(sources)))
     assert not [source.name for source in sources if source.name.encode() not in binary]

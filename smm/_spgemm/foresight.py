@@ -58,7 +58,7 @@ def _helpers(
         kernels += _blockwise(is_filtered, finds_pattern)
     if finds_pattern and ((is_filtered and not is_halved) or method == "sorted"):
         kernels += selection_kernels()
-    if is_halved:
+    if is_halved and not may_mirror:
         by_masks = marking_kernel("sparse/triangle/mark_whole")
         by_keys = team_kernel("sparse/triangle/key_blocks")
         kernels += by_keys if target.platform == "c" else by_masks, mirror_kernel(dtype)
