@@ -16,7 +16,7 @@ from smm._devices.device import Device, Queue
 from smm._devices.parallel import TeamKernel, parallel_for, team_kernel
 from smm._grouped.kernels import CLASSES, grouped_config
 from smm._grouped.problem import TaskProblem, table_arguments
-from smm._stacks.sorting import ascending_order, ordering_sources
+from smm._stacks.sorting import ascending_order, ordering_sources, table_steps
 
 _STEPS = ("survey", "sum_chunks", "gather", "cut")
 _LEAST_CHUNK = 128
@@ -115,8 +115,7 @@ def make_lists(
     ordered: dict[str, Any] = {"order": None, "order_step": 0, "chunk_work": chunk_work}
     if not problem.is_sorted:
         order = ascending_order(queue, keys, c_length)
-        (step,) = order.strides or (order.dtype.itemsize,)
-        ordered |= {"order": order, "order_step": step // order.dtype.itemsize}
+        ordered |= {"order": order, "order_step": table_steps(order)[0]}
     parallel_for(queue, sum_chunks, chunks, 0, **table, **ordered)
     found |= {"terms": terms, "blocks": blocks}
     parallel_for(queue, gather, chunks, 0, **table, **ordered, keys=keys, **found)
